@@ -1,0 +1,3 @@
+from convoyfl.cli import main
+
+main()

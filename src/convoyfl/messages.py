@@ -1,0 +1,416 @@
+"""What nodes say to each other and keep in their journals, as MessagePack.
+
+Decoding checks every field against these types, so a value that names a file is constrained here.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+import xxhash
+from msgspec import Meta, Struct
+
+from convoyfl import limits
+from convoyfl.errors import Failure
+from convoyfl.text import duration, listing, table
+
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+RunId = Annotated[str, Meta(pattern=r"^[0-9a-z][0-9a-z-]{0,63}\Z")]
+ModuleName = Annotated[str, Meta(pattern=r"^\w+(\.\w+)*\Z", max_length=250)]
+Seconds = Annotated[float, Meta(gt=0, le=1e300)]
+Count = Annotated[int, Meta(ge=0)]
+Status = Literal["queued", "running", "completed", "failed", "stopped"]
+Role = Literal["envoy", "user", "admin"]
+
+ENDED = ("completed", "failed", "stopped")
+
+encode = msgspec.msgpack.Encoder().encode
+new_hash = xxhash.xxh3_128
+
+
+def heartbeat_period(lost_after: float) -> float:
+    return min(lost_after / 10, 3.0)
+
+
+# State
+
+
+class Blob(Struct, array_like=True, frozen=True):
+    """Bytes known by their hash: carried along if small, else in a file named `digest`."""
+
+    digest: Digest
+    size: Annotated[int, Meta(ge=0, le=limits.BLOB_BYTES)]
+    data: bytes | None = None
+
+
+class Packed(Struct, array_like=True, frozen=True):
+    """An encoded graph of objects. Only workers and the user's process ever look inside."""
+
+    skeleton: Blob
+    buffers: list[Blob]
+
+    def files(self) -> Iterator[Blob]:
+        return (blob for blob in (self.skeleton, *self.buffers) if blob.data is None)
+
+
+def files_of(*states: Packed | None) -> dict[str, Blob]:
+    return {blob.digest: blob for state in states if state for blob in state.files()}
+
+
+class OwnState(Struct, frozen=True):
+    """What a worker needs to go on where it was. It never leaves its node."""
+
+    graph: Packed
+    changed: list[str]  # the private attributes in `graph`
+    private_files: list[Digest]  # the part of `graph` that holds them
+    unsaved: dict[str, str]  # attribute -> why it is missing from `graph`
+
+    def private_blobs(self) -> dict[str, Blob]:
+        return {d: blob for d, blob in files_of(self.graph).items() if d in self.private_files}
+
+
+# Experiments
+
+
+class Module(Struct, frozen=True):
+    name: ModuleName
+    filename: str  # as tracebacks show it
+    source: str
+    is_package: bool = False
+    cells: list[tuple[int, int]] = []  # of a notebook: each cell's number and its first line here
+
+
+class Bundle(Struct, frozen=True):
+    """The code of a run."""
+
+    modules: list[Module]
+    main: ModuleName
+    flow_class: str
+    imports: list[ModuleName] = []  # installed modules that the source or the state names
+    needs: dict[ModuleName, str] = {}  # packages that the source must import -> what to install
+    requirements: list[str] = []
+    values: dict[str, str] = {}  # "module:name" -> a literal, set from outside the top level
+    numbers: dict[str, str] = {}  # "module:name" -> what the top level computed for the user
+
+    @property
+    def source_hash(self) -> str:
+        """Names the code for approval and the audit trail, so it must resist forgery."""
+        return hashlib.sha256(encode(msgspec.structs.replace(self, numbers={}))).hexdigest()
+
+    def with_cells(self, text: str) -> str:
+        """Turn a traceback's line numbers in a notebook's joined cells into cell and line."""
+        for module in (module for module in self.modules if module.cells):
+
+            def place(match: re.Match[str], module: Module = module) -> str:
+                line = int(match[2])
+                cell, first = max((c for c in module.cells if c[1] <= line), default=(0, 1))
+                return f"{module.filename}{match[1] or ''}, cell {cell}, line {line - first + 1}"
+
+            text = re.sub(re.escape(module.filename) + r'(?:("), line |:)(\d+)', place, text)
+        return text
+
+
+class TypeRule(Struct, frozen=True):
+    owner: str
+    allowed: list[str] | None = None
+    prohibited: list[str] | None = None
+
+
+class Rules(Struct, frozen=True):
+    """A `Policy` as plain data."""
+
+    stop_on_error: bool = False
+    min_collaborators: Annotated[int, Meta(ge=1)] | None = None
+    minimum_reporting: Annotated[int, Meta(ge=1)] | None = None
+    cutoff: Seconds | None = None
+    fraction: Annotated[float, Meta(ge=0, le=1)] | None = None
+    retries: Count = 1
+    retry_on: list[str] = []
+    max_failures: Annotated[int, Meta(ge=1)] = 3
+    lost_after: Seconds = 30.0
+    start_timeout: Seconds = 600.0
+    quorum_timeout: Seconds = 43200.0
+    stall_timeout: Seconds | None = 900.0
+    step_timeout: Seconds | None = None
+
+
+class Experiment(Struct, frozen=True):
+    """All that a generation of a run executes, and under which rules."""
+
+    bundle: Bundle
+    sites: list[str]
+    rules: Rules
+    site_code: str  # a hash of the bundle less its aggregator steps
+    type_rule: TypeRule | None = None
+    trusted_types: list[str] = []
+    keep_steps: bool = False
+
+
+class Submission(Struct, frozen=True):
+    run: RunId
+    experiment: Experiment
+    state: Packed
+    seed: Packed | None  # the underscore attributes that a site's first copy starts with
+
+
+class Resumption(Struct, frozen=True):
+    run: RunId
+    token: str  # makes a repeated request harmless
+    experiment: Experiment | None = None
+    update: Packed | None = None
+    redo: bool = False
+
+
+# Tasks
+
+
+class TaskId(Struct, array_like=True, frozen=True, order=True):
+    run: RunId
+    generation: int
+    round: int
+    attempt: int
+
+
+class Filter(Struct, array_like=True, frozen=True):
+    include: list[str] | None = None
+    exclude: list[str] | None = None
+
+
+class Task(Struct, array_like=True, frozen=True):
+    id: TaskId
+    step: str
+    filter: Filter
+    state: Packed
+    base: TaskId | None  # the site's last task that a join counted
+    seed: Packed | None
+
+    def files(self) -> dict[str, Blob]:
+        return files_of(self.state, self.seed)
+
+
+class Metric(Struct, array_like=True, frozen=True):
+    step: str
+    name: str
+    value: float
+
+
+class TaskResult(Struct, array_like=True, frozen=True, tag=1):
+    """A site's state and the join it names, or else a failure with its `error_traceback`."""
+
+    task: TaskId
+    state: Packed | None = None
+    join: str = ""
+    metrics: Annotated[list[Metric], Meta(max_length=limits.METRICS_PER_TASK)] = []
+    seconds: float = 0.0
+    failure: Failure | None = None
+    retry: bool = False
+
+
+class Output(Struct, array_like=True, frozen=True, tag=2):
+    """What a site's steps printed, if it shares that, or a notice from its worker."""
+
+    run: RunId
+    kind: Literal["output", "notice"]
+    text: str
+
+
+class Invitation(Struct, array_like=True, frozen=True):
+    run: RunId
+    generation: int
+    owner: str
+
+
+class Stance(Struct, array_like=True, frozen=True):
+    """A site's answer to an invitation."""
+
+    invitation: Invitation
+    answer: Literal["willing", "deciding", "refused"]
+    reason: str = ""  # beside "willing": why its tasks are bound to fail
+
+
+class Settlement(Struct, array_like=True, frozen=True):
+    """A run is over for good, so a site may drop what only resuming needed."""
+
+    run: RunId
+    base: TaskId | None
+
+
+class Heartbeat(Struct, array_like=True, frozen=True):
+    """What an Envoy is doing. The Director answers each with `Orders`."""
+
+    instance: str  # new at each start of the Envoy
+    stance: Stance | None = None
+    task: TaskId | None = None
+    finished: bool = False
+    busy: bool = False
+    unsettled: list[RunId] = []
+
+
+class Orders(Struct, array_like=True, frozen=True):
+    """All that an Envoy should be doing now, so any one of these makes up for all before it."""
+
+    lost_after: float
+    invitation: Invitation | None = None
+    task: TaskId | None = None
+    details: Task | None = None  # left out once the Envoy has shown that it knows the task
+    resend: bool = False
+    settled: list[Settlement] = []
+    answer: bool = False  # asks for a heartbeat at once
+
+    @property
+    def time_to_quit(self) -> bool:
+        return self.invitation is None
+
+
+# Transfers
+
+
+class Fetch(Struct, frozen=True):
+    task: TaskId
+    wanted: list[tuple[Digest, Count]]  # each with the bytes already held
+    chunk: Annotated[int, Meta(ge=limits.KIB, le=limits.MIB)]
+    suspect: bool = False  # the last try failed its checksum, so check the files first
+
+
+class Offer(Struct, frozen=True):
+    """Opens an upload: by a site for `task`, or by a user for `run`."""
+
+    run: RunId
+    task: TaskId | None
+    blobs: list[Blob]
+
+
+class Wanted(Struct, frozen=True):
+    wanted: list[tuple[Digest, Count]]
+
+
+# What users ask
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    """One entry of a run's history. `docs/reference.md` lists the kinds."""
+
+    kind: str
+    round: int
+    text: str = ""
+    site: str | None = None
+    failure: Failure | None = None
+    data: dict[str, Any] = {}
+    number: int = 0
+    time: float = 0.0
+
+    @property
+    def sentence(self) -> str:
+        """What happened, for a log or a terminal, which add the round and the site."""
+        if self.failure:
+            return self.failure.summary + (f" ({self.text})" if self.text else "")
+        if self.kind in ("notice", "output"):
+            return self.text
+        if self.kind == "round_joined":
+            reported, absent = len(self.data["reported"]), self.data["absent"]
+            missing = f"; absent: {listing(absent)}" if absent else ""
+            return f"joined {reported} of {reported + len(absent)} sites{missing}"
+        if self.kind == "metrics":
+            return ", ".join(f"{name}={value:.6g}" for _, name, value in self.data["values"][-10:])
+        source = f" (source {self.data['source'][:12]})" if "source" in self.data else ""
+        return f"{self.kind.replace('_', ' ')} {self.text}".strip() + source
+
+
+class Wait(Struct, frozen=True):
+    """Something that a run is waiting for. `left` is None where there is no deadline."""
+
+    names: list[str]
+    reason: str
+    waited: float
+    left: float | None
+
+    @property
+    def sentence(self) -> str:
+        deadline = "no deadline" if self.left is None else f"{duration(max(self.left, 0))} left"
+        waited = f"{duration(self.waited)} so far"
+        return f"waiting for {listing(self.names)} ({self.reason}): {waited}, {deadline}"
+
+
+class RunInfo(Struct, frozen=True):
+    id: str
+    flow: str
+    owner: str
+    status: Status
+    generation: int
+    round: int
+    sites: list[str]
+    submitted: float
+    failure: Failure | None = None
+    open_round: int | None = None
+    reported: list[str] = []
+    absent: dict[str, str] = {}
+    waits: list[Wait] = []
+
+
+class Progress(Struct, frozen=True):
+    run: RunInfo
+    events: list[Event]
+    more: bool
+
+
+class RunQuery(Struct, frozen=True):
+    run: str
+    after: int = 0
+    kinds: list[str] | None = None
+    site: str = ""
+
+
+class FlowState(Struct, frozen=True):
+    """Opens the reply of `get_flow_state`; the bytes of the state's files follow."""
+
+    run: RunInfo
+    state: Packed
+    main: str
+    modules: list[str]
+    left_out: list[str]
+
+
+class OwnResults(Struct, frozen=True):
+    """Opens the reply of `get_results`; the bytes of the state's files follow, then `files`."""
+
+    bundle: Bundle
+    own: OwnState | None
+    files: list[tuple[str, int]]  # what the aggregator's steps wrote: path and size
+
+
+class EnvoyInfo(Struct, frozen=True):
+    name: str
+    state: Literal["waiting", "running", "offline"]
+    last_heard: float | None  # seconds ago
+    version: str
+    run: str | None
+
+
+class FederationInfo(Struct, frozen=True):
+    director: Literal["waiting", "running"]
+    envoys: list[EnvoyInfo]
+
+    def table(self) -> str:
+        rows = (
+            (
+                e.name,
+                e.state,
+                e.last_heard and f"{duration(e.last_heard)} ago",
+                e.version or None,
+                e.run,
+            )
+            for e in self.envoys
+        )
+        return table(["NAME", "STATE", "LAST HEARD", "VERSION", "RUN"], rows)
+
+
+class Certificate(Struct, frozen=True):
+    """A signing request on its way to the Director, or the certificate on its way back."""
+
+    pem: bytes
+
+
+class Empty(Struct, frozen=True):
+    pass

@@ -1,0 +1,146 @@
+"""The YAML files of the Director and the Envoys, which have OpenFL's layout."""
+
+import logging
+import os
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from convoyfl.errors import ConvoyError
+from convoyfl.jobs import PrivateSource
+from convoyfl.messages import Seconds, TypeRule
+from convoyfl.text import check_type_rule, nearest
+
+log = logging.getLogger("convoyfl")
+
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+_PRIVATE_KEYS = ("private_attributes", "callable_func", "pickled")
+_TLS_KEYS = ("root_certificate", "private_key", "certificate")
+
+
+class DirectorSettings(Struct, frozen=True):
+    listen_host: str | None = None
+    listen_port: Port | None = None
+    envoy_health_check_period: Seconds = 15.0
+    install_requirements: bool = False
+    users: list[str] | None = None
+
+
+class EnvoySettings(Struct, frozen=True):
+    director_host: str | None = None
+    director_port: Port | None = None
+    error_detail: Literal["safe", "full"] = "safe"
+    share_output: bool = False
+    allowed_data_types: list[str] | None = None
+    prohibited_data_types: list[str] | None = None
+    users: list[str] | None = None
+    approval: Literal["auto", "manual"] = "auto"
+    install_requirements: bool = False
+
+    def __post_init__(self) -> None:
+        check_type_rule(self.allowed_data_types, self.prohibited_data_types)
+
+    def type_rule(self, site: str) -> TypeRule | None:
+        if self.allowed_data_types is None and not self.prohibited_data_types:
+            return None
+        return TypeRule(f"site {site}", self.allowed_data_types, self.prohibited_data_types)
+
+
+S = TypeVar("S", DirectorSettings, EnvoySettings)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        # YAML would let a second `settings:` silently replace the first, and its rules with it.
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for index, key in enumerate(keys):
+            if key in keys[:index]:
+                raise yaml.MarkedYAMLError(None, None, f"{key!r} is given twice", node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+class ConfigFile:
+    """One node's configuration. Without a path it is empty, and the defaults hold."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        try:
+            content = yaml.load(path.read_bytes(), _Loader) if path else None
+        except OSError as error:
+            raise ConvoyError(f"{path} cannot be read: {error.strerror}.") from None
+        except yaml.YAMLError as error:
+            raise ConvoyError(f"{path} is not valid YAML: {error}") from None
+        self._content = self._mapping(content, "the file")
+
+    def settings(self, kind: type[S]) -> S:
+        """From `settings:` (or `params:`), then from variables such as CONVOY_SHARE_OUTPUT."""
+        given = self._mapping(self._content.get("params"), "params")
+        given |= self._mapping(self._content.get("settings"), "settings")
+        fields = kind.__struct_fields__
+        self._check_keys(given, fields, "under settings")
+        for key, value in self._content.items():
+            if key in fields:
+                raise ConvoyError(
+                    f"{self._path}: {key} belongs under `settings:`. Indent it there."
+                )
+            if not (isinstance(value, Mapping) and value.keys() & _PRIVATE_KEYS):
+                self._check_keys(
+                    [key], ("settings", "params", "aggregator", *_TLS_KEYS), "at the top"
+                )
+        for name in fields:
+            if (text := os.environ.get(f"CONVOY_{name.upper()}")) is not None:
+                given[name] = text if name.endswith("_host") else yaml.safe_load(text)
+        known = {name: given[name] for name in fields if given.get(name) is not None}
+        try:
+            return msgspec.convert(known, kind, strict=False)
+        except msgspec.ValidationError as error:
+            problem = str(error).replace("`$.", "`settings.")
+            raise ConvoyError(f"{self._path or 'The environment'}: {problem}") from None
+
+    def tls_files(self) -> list[Path | None]:
+        """The root certificate, the private key and the certificate."""
+        paths = (self._content.get(key) for key in _TLS_KEYS)
+        return [Path(str(path)).expanduser() if path else None for path in paths]
+
+    def private_source(self, name: str) -> PrivateSource:
+        others = self._content.keys() - {name, "settings", "params", *_TLS_KEYS}
+        if name not in self._content and (hint := nearest(name, others)):
+            log.warning(f"{self._path} has no private attributes for {name!r}.{hint}")
+        section = self._mapping(self._content.get(name), name)
+        self._check_keys(section, _PRIVATE_KEYS, f"under {name}")
+        function = self._mapping(section.get("callable_func"), "callable_func")
+        self._check_keys(function, ("template", "settings"), "under callable_func")
+        mapping, template = section.get("private_attributes"), function.get("template")
+        for key, path, needed in (
+            ("private_attributes", mapping, mapping),
+            ("template", template, function),
+        ):
+            if needed and not (isinstance(path, str) and "." in path):
+                raise ConvoyError(
+                    f"{self._path}: {key} under {name} must be a dotted path such as "
+                    f"`site_data.load`, not {path!r}."
+                )
+        if mapping and template:
+            log.warning(
+                f"{self._path}: {name} has both forms of private attributes; using callable_func."
+            )
+        folders = [os.getcwd(), *([str(self._path.resolve().parent)] if self._path else [])]
+        arguments = self._mapping(function.get("settings"), "callable_func's settings")
+        return PrivateSource(folders, mapping, template, arguments, section.get("pickled"))
+
+    def _mapping(self, value: object, where: str) -> dict[str, Any]:
+        if value is not None and not isinstance(value, Mapping):
+            raise ConvoyError(f"{self._path}: {where} must hold `key: value` lines, not {value!r}.")
+        return {str(key): item for key, item in (value or {}).items()}
+
+    def _check_keys(self, keys: Iterable[str], known: tuple[str, ...], where: str) -> None:
+        """A near miss is refused, since ignoring it could turn off a safeguard."""
+        for key in (key for key in keys if key not in known):
+            if hint := nearest(key, known):
+                raise ConvoyError(f"{self._path}: unknown key {key!r} {where}.{hint}")
+            log.warning(f"{self._path}: ignoring the unknown key {key!r} {where}.")

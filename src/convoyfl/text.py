@@ -1,0 +1,94 @@
+"""Text that people read, some of which comes from other nodes."""
+
+import builtins
+import difflib
+import re
+from collections.abc import Iterable
+
+from convoyfl import limits
+
+# Control characters but tab and newline, Unicode's line breaks, and its direction overrides.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out every character that could steer a terminal or cannot be encoded."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def bounded(text: str, limit: int = limits.ERROR_CHARS) -> str:
+    """Cut out the middle of a long text: a traceback says most at its two ends."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2 - 30
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest choice, with a leading space, or nothing."""
+    folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return f" Did you mean {folded[matches[0]]!r}?" if matches else ""
+
+
+def check_name(name: object, what: str = "A name") -> str:
+    """A site's or user's name stands in certificates, logs and folder names."""
+    if not (
+        isinstance(name, str)
+        and re.fullmatch(r"\w([\w .@+-]*\w)?", name)
+        and len(name.encode()) <= limits.NAME_BYTES
+        and name != "aggregator"
+    ):
+        raise ValueError(
+            f"{what} must be up to {limits.NAME_BYTES} bytes of letters and digits, with spaces "
+            f"or any of _.@+- between them, and not 'aggregator'. {name!r:.200} is not."
+        )
+    return name
+
+
+def check_type_rule(allowed: object, prohibited: object) -> None:
+    if allowed is not None and prohibited is not None:
+        raise ValueError("Give allowed_data_types or prohibited_data_types, not both.")
+    for names in (allowed, prohibited):
+        for name in names if isinstance(names, list) else ():
+            is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
+            if not is_dotted and not isinstance(getattr(builtins, name, None), type):
+                raise ValueError(
+                    f"{name!r} is not the dotted name of a type, such as 'pandas.DataFrame'."
+                )
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    words = [str(name) for name in names]
+    more = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more
+
+
+def table(headings: list[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = [headings, *([one_line("-" if c is None else str(c)) for c in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

@@ -1,0 +1,6 @@
+"""The versions of the release, of what nodes say to each other, and of what they store."""
+
+__version__ = "0.1.0"
+
+PROTOCOL = 1
+STORAGE_FORMAT = 1
