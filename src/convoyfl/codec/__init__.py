@@ -1,0 +1,1 @@
+"""State to bytes and back, without ever running what the bytes say."""

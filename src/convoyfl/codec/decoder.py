@@ -1,0 +1,175 @@
+"""Rebuilds a graph from bytes that may come from anyone."""
+
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convoyfl.codec import nodes
+from convoyfl.codec.buffers import Bytes, Shelf, unpack
+from convoyfl.codec.refusal import Refused
+from convoyfl.codec.vocabulary import Vocabulary
+from convoyfl.errors import StorageError
+from convoyfl.messages import Packed
+
+
+def load(
+    packed: Packed, shelf: Shelf, vocabulary: Vocabulary, first: Path | None = None
+) -> dict[str, Any]:
+    """Decode what `pack` made, looking for files in `first` and then on the shelf.
+
+    Raises `StorageError` if the bytes are not those that were hashed, and `Refused` if they ask
+    for anything outside the vocabulary or make no sense.
+    """
+    try:
+        tree, buffer = unpack(packed, shelf, first)
+        return Decoder(buffer, vocabulary).attributes(tree)
+    except (Refused, StorageError):
+        raise
+    except Exception as error:
+        raise Refused(None, f"is not a valid state ({type(error).__name__}: {error}).") from error
+
+
+class Decoder:
+    def __init__(self, buffer: Callable[[int], Bytes], vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._buffer = buffer
+        self._objects: list[Any] = []
+
+    def attributes(self, tree: Any) -> dict[str, Any]:
+        values = {}
+        for name, node in zip(*tree, strict=True):
+            if type(name) is not str:
+                raise TypeError("an attribute's name is not text")
+            try:
+                values[name] = self._items([node])[0]
+            except (StorageError, MemoryError):
+                raise
+            except Exception as error:
+                problem = f"could not be loaded ({type(error).__name__}: {error})."
+                refused = error if isinstance(error, Refused) else Refused(None, problem)
+                refused.path = [(".{}", name)]
+                raise refused from None
+        return values
+
+    def node(self, node: list[Any]) -> Any:
+        tag, value = node[0], None
+        if tag == nodes.REF:
+            return self._objects[node[1]]
+        if tag == nodes.ARRAY:
+            value = self._array(*node[1:])
+        elif tag in (nodes.DICT, nodes.ORDERED):
+            mapping: dict[Any, Any] = {} if tag == nodes.DICT else OrderedDict()
+            self._objects.append(mapping)
+            mapping.update(zip(self._items(node[1]), self._items(node[2]), strict=True))
+            return mapping
+        elif tag in (nodes.LIST, nodes.SET):
+            container: Any = [] if tag == nodes.LIST else set()
+            self._objects.append(container)
+            (container.extend if tag == nodes.LIST else container.update)(self._items(node[1]))
+            return container
+        elif tag in (nodes.NEW, nodes.CALL):
+            return self._object(*node)
+        else:
+            value = self._immutable(*node)
+        self._objects.append(value)
+        return value
+
+    def find(self, module: str, name: str) -> Any:
+        try:
+            return self.vocabulary.find(module, name)
+        except LookupError as error:
+            raise Refused(
+                None,
+                f"needs {error.args[0]}, which is not installed here or not known to be plain "
+                "data. Install it, or name it in the runtime's trusted_types.",
+            ) from None
+
+    def may_build(self, make: Any, tag: int) -> bool:
+        vocabulary = self.vocabulary
+        return vocabulary.may_create(make) if tag == nodes.NEW else vocabulary.may_call(make)
+
+    def local(self, *parts: Any) -> Any:
+        raise ValueError("it holds a node that never leaves its site")
+
+    def _items(self, items: list[Any]) -> list[Any]:
+        node = self.node
+        return [node(item) if type(item) is list else item for item in items]
+
+    def _immutable(self, tag: int, *parts: Any) -> Any:
+        match tag:
+            case nodes.TUPLE:
+                return tuple(self._items(*parts))
+            case nodes.NAME:
+                return self.find(*parts)
+            case nodes.FROZENSET:
+                return frozenset(self._items(*parts))
+            case nodes.BYTES:
+                return parts[0] if type(parts[0]) is bytes else self._buffer(*parts).tobytes()
+            case nodes.INT:
+                return int.from_bytes(*parts, signed=True)
+            case nodes.TEXT:
+                return parts[0].decode(errors="surrogatepass")
+            case nodes.LOCAL:
+                return self.local(*parts)
+        raise ValueError("it holds an unknown kind of node")
+
+    def _array(self, dtype: Any, shape: list[int], fortran: bool, data: bytes | int) -> Any:
+        dtype = np.dtype(self.node(dtype) if type(dtype) is list else dtype)
+        if dtype.hasobject:  # raw bytes would be taken for pointers
+            raise TypeError("an array of objects cannot be made from bytes")
+        order: Any = "F" if fortran else "C"
+        if isinstance(data, bytes):
+            array = np.ndarray(shape, dtype, data, order=order)
+            return array.copy(order)
+        return np.ndarray(shape, dtype, self._buffer(data), order=order)
+
+    def _object(self, tag: int, make: Any, arguments: Any, keywords: Any, *filling: Any) -> Any:
+        make, *arguments, keywords = self._items([make, *arguments, keywords])
+        if not self.may_build(make, tag):
+            name = getattr(make, "__qualname__", type(make).__qualname__)
+            raise Refused(None, f"asks for a call of {name}, which is not a safe constructor.")
+        if tag == nodes.NEW:
+            value = make.__new__(make, *arguments, **keywords or {})
+        else:
+            value = make(*arguments)
+        self._objects.append(value)
+        if filling:
+            self._fill(value, *filling)
+        return value
+
+    def _fill(self, value: Any, items: Any, keys: Any, values: Any, state: Any) -> None:
+        if not self.may_fill(value):
+            raise TypeError("it tries to change an object that the whole process shares")
+        for item in self._items(items):
+            value.append(item)
+        for key, item in zip(self._items(keys), self._items(values), strict=True):
+            value[key] = item
+        state = self._items([state])[0]
+        if state is None:
+            return
+        if hasattr(type(value), "__setstate__") and not _is_tensor(value):
+            value.__setstate__(state)
+            return
+        attributes, slots = state if type(state) is tuple else (state, None)
+        if attributes:
+            vars(value).update(attributes)
+        for name, item in (slots or {}).items():
+            if not isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
+                raise TypeError("it sets a slot that the class does not have")
+            object.__setattr__(value, name, item)
+
+    def may_fill(self, value: Any) -> bool:
+        kind = type(value)
+        if isinstance(value, type | np.ndarray | np.dtype) or hasattr(kind, "_member_map_"):
+            return False
+        return (
+            _is_tensor(value) or self.may_build(kind, nodes.NEW) or self.may_build(kind, nodes.CALL)
+        )
+
+
+def _is_tensor(value: Any) -> bool:
+    return type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(value, "is_leaf")

@@ -1,0 +1,301 @@
+"""Turns named values into one graph, so that links between them survive."""
+
+import copyreg
+import enum
+import pickle
+import types
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convoyfl import limits
+from convoyfl.codec import arrays, nodes, standard
+from convoyfl.codec.buffers import IN_SKELETON, Bytes, Packer, Shelf
+from convoyfl.codec.guard import Guard
+from convoyfl.codec.nodes import Recipe
+from convoyfl.codec.refusal import Refused
+from convoyfl.codec.vocabulary import Vocabulary, dotted
+from convoyfl.codec.walk import ATOMS, is_tensor_type
+from convoyfl.messages import Packed
+
+_SEQUENCES: dict[type, int] = {
+    tuple: nodes.TUPLE,
+    frozenset: nodes.FROZENSET,
+    list: nodes.LIST,
+    set: nodes.SET,
+}
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc)
+_NEW, _NEW_WITH_KEYWORDS = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
+_module_of = pickle.whichmodule  # type: ignore[attr-defined]
+
+# MessagePack has no room for huge integers and lone surrogates. They are rare, so they are looked
+# for only after it has complained.
+UNFIT_ATOM = (OverflowError, UnicodeEncodeError)
+
+
+class Sink(Protocol):
+    def add(self, data: Bytes) -> int | str: ...
+
+
+def pack(
+    values: Mapping[str, Any], shelf: Shelf, vocabulary: Vocabulary, guard: Guard | None = None
+) -> Packed:
+    """Encode values for another node. Raises `Refused` for any that may not travel."""
+
+    def attempt(careful: bool) -> Packed:
+        packer = Packer(shelf)
+        return packer.finish(Encoder(packer, vocabulary, guard, careful).attributes(values))
+
+    try:
+        return attempt(careful=False)
+    except UNFIT_ATOM:
+        return attempt(careful=True)
+
+
+class Encoder:
+    def __init__(
+        self, sink: Sink, vocabulary: Vocabulary, guard: Guard | None = None, careful: bool = False
+    ) -> None:
+        self.objects: list[Any] = []  # by number; also keeps their ids from being reused
+        self.vocabulary = vocabulary
+        self._sink = sink
+        self._numbers: dict[int, int] = {}
+        self._guard = guard or None
+        self._in_object = False
+        self._atoms = (guard.atoms if guard else ATOMS) - ({int, str} if careful else set())
+
+    def attributes(self, values: Mapping[str, Any]) -> list[Any]:
+        try:
+            return [list(values), self._items(values.values(), 0)]
+        except Refused as refused:
+            refused.within(values, values.items(), ".{}")
+            raise
+
+    def node(self, value: Any, depth: int) -> Any:
+        number = self._numbers.get(id(value))
+        if number is not None:
+            return [nodes.REF, number]
+        kind = type(value)
+        if self._guard:
+            self._guard.check(value, self._in_object)
+        if depth > limits.NESTING:
+            raise Refused(value, f"is nested more than {limits.NESTING} levels deep. Flatten it.")
+        if kind is np.ndarray and not value.dtype.hasobject:
+            return self.array(value, depth)
+        if kind is dict or (kind is OrderedDict and not vars(value)):
+            self.remember(value)
+            return [nodes.DICT if kind is dict else nodes.ORDERED, *self._pairs(value, depth)]
+        if kind in _SEQUENCES:
+            return self._sequence(value, depth)
+        if kind in ATOMS or kind is bytes:
+            return self._scalar(value)
+        return self.other(value, depth)
+
+    def remember(self, value: Any) -> None:
+        self._numbers[id(value)] = len(self.objects)
+        self.objects.append(value)
+
+    def array(self, value: NDArray[Any], depth: int) -> Any:
+        dtype: Any = value.dtype.str
+        if value.dtype.kind == "V":
+            dtype = self._unguarded([value.dtype], depth)[0]
+        fortran = value.ndim > 1 and value.flags.fnc
+        if value.nbytes < IN_SKELETON:
+            data: bytes | int | str = value.tobytes("F" if fortran else "C")
+        else:
+            data = self._sink.add(value.ravel("F" if fortran else "C").view(np.uint8))
+        self.remember(value)
+        return [nodes.ARRAY, dtype, value.shape, fortran, data]
+
+    def other(self, value: Any, depth: int) -> Any:
+        if isinstance(value, _NAMED):
+            return self.name(value, getattr(value, "__qualname__", value.__name__))
+        if recipe := self.recipe(value):
+            return self.from_recipe(value, recipe, depth)
+        return self._reduced(value, self.reduce(value), depth)
+
+    def recipe(self, value: Any) -> Recipe | None:
+        package = type(value).__module__.partition(".")[0]
+        if package == "torch":
+            from convoyfl.codec import tensors
+
+            return tensors.recipe_for(value)
+        if package in ("numpy", "pandas"):
+            return arrays.recipe_for(value)
+        return standard.recipe_for(value)
+
+    def from_recipe(self, value: Any, recipe: Recipe, depth: int) -> Any:
+        if recipe.holds_objects:
+            return self._reduced(value, (recipe.make, recipe.arguments, recipe.state), depth)
+        make, *arguments = self._unguarded([recipe.make, *recipe.arguments], depth)
+        self.remember(value)
+        return [nodes.CALL, make, arguments, None, *self._filling(value, depth, recipe.state)]
+
+    def reduce(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return type(value), (value.value,)
+        try:
+            custom = copyreg.dispatch_table.get(type(value))
+            return custom(value) if custom else value.__reduce_ex__(4)
+        except Exception:
+            raise Refused(
+                value,
+                f"is a {dotted(type(value))}, which cannot be turned into data. Make it a "
+                "private attribute, or give it a name with a leading underscore.",
+            ) from None
+
+    def name(self, value: Any, name: str) -> Any:
+        module = "builtins" if value is Ellipsis else _module_of(value, name)
+        if isinstance(value, types.BuiltinFunctionType) and module.startswith("torch"):
+            name = value.__name__
+        if "<" in name:
+            raise Refused(
+                value,
+                f"needs {name}, which other nodes cannot find by name. Define it with `def` or "
+                "`class` at the top level of the flow's source.",
+            )
+        if not self.is_admitted(value, module, name):
+            raise self._untrusted(value, f"{module}.{name}")
+        self.remember(value)
+        return [nodes.NAME, self.vocabulary.spell(module), name]
+
+    def is_admitted(self, value: Any, module: str, name: str) -> bool:
+        try:
+            return self.vocabulary.find(module, name) is not None
+        except LookupError:
+            return False
+
+    def may_build(self, make: Any, tag: int) -> bool:
+        vocabulary = self.vocabulary
+        return vocabulary.may_create(make) if tag == nodes.NEW else vocabulary.may_call(make)
+
+    def _reduced(self, value: Any, reduced: Any, depth: int) -> Any:
+        if isinstance(reduced, str):
+            return self.name(value, reduced)
+        make, arguments, *filling = reduced
+        tag, keywords = nodes.CALL, None
+        if make is _NEW:
+            tag, (make, *arguments) = nodes.NEW, arguments
+        elif make is _NEW_WITH_KEYWORDS:
+            tag, (make, arguments, keywords) = nodes.NEW, arguments
+        if not self.may_build(make, tag) or any(filling[3:]):
+            needed = make if hasattr(make, "__qualname__") else type(value)
+            raise self._untrusted(value, dotted(needed))
+        outside, self._in_object = self._in_object, self._in_object or _hides_its_parts(value)
+        try:
+            head = self._unguarded([make], depth)[0], self._items(arguments, depth)
+            keywords = self._items([keywords], depth)[0]
+            self.remember(value)
+            return [tag, *head, keywords, *self._filling(value, depth, *filling[:3])]
+        except Refused as refused:
+            refused.within_object(value, None)
+            raise
+        finally:
+            self._in_object = outside
+
+    def _filling(
+        self, value: Any, depth: int, state: Any = None, items: Any = None, pairs: Any = None
+    ) -> list[Any]:
+        if state is None and items is None and pairs is None:
+            return []
+        outside = self._in_object
+        try:
+            listed = self._items(list(items), depth) if items else []
+            keys, values = self._pairs(dict(pairs), depth) if pairs else ([], [])
+            self._in_object = True
+            return [listed, keys, values, self._items([state], depth)[0]]
+        except Refused as refused:
+            refused.within_object(value, state)
+            raise
+        finally:
+            self._in_object = outside
+
+    def _untrusted(self, value: Any, needed: str) -> Refused:
+        kind = dotted(type(value))
+        subject = f"is a {kind}" if needed == kind else f"is a {kind} that needs {needed}"
+        return Refused(
+            value,
+            f"{subject}, which is not known to be plain data. If every node may load it, add "
+            f'trusted_types=["{needed}"] to the runtime.',
+        )
+
+    def _items(self, items: Iterable[Any], depth: int) -> list[Any]:
+        atoms, node, depth = self._atoms, self.node, depth + 1
+        return [item if type(item) in atoms else node(item, depth) for item in items]
+
+    def _unguarded(self, items: Iterable[Any], depth: int) -> list[Any]:
+        """For the parts of our own recipes, which are not the user's values."""
+        guard, self._guard = self._guard, None
+        try:
+            return self._items(items, depth)
+        finally:
+            self._guard = guard
+
+    def _pairs(self, mapping: Mapping[Any, Any], depth: int) -> tuple[list[Any], list[Any]]:
+        try:
+            return self._items(mapping, depth), self._items(mapping.values(), depth)
+        except Refused as refused:
+            refused.within(mapping, mapping.items(), "[{!r}]")
+            raise
+
+    def _sequence(self, value: Any, depth: int) -> Any:
+        mutable = type(value) in (list, set)
+        if mutable:
+            self.remember(value)
+        try:
+            items = self._items(value, depth)
+        except Refused as refused:
+            refused.within(value, enumerate(value), "[{}]")
+            raise
+        if not mutable:
+            self.remember(value)
+        return [_SEQUENCES[type(value)], items]
+
+    def _scalar(self, value: Any) -> Any:
+        if type(value) is bytes:
+            large = len(value) >= IN_SKELETON
+            node = [nodes.BYTES, self._sink.add(np.frombuffer(value, np.uint8)) if large else value]
+        elif type(value) is int and value.bit_length() > 63:
+            node = [nodes.INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
+        elif type(value) is str and not value.isprintable():
+            node = [nodes.TEXT, value.encode(errors="surrogatepass")]
+        else:
+            return value
+        self.remember(value)
+        return node
+
+
+def _hides_its_parts(value: Any) -> bool:
+    """Whether the value's builtin parts are its make-up, rather than contents that users put in."""
+    return not isinstance(value, dict | list | tuple | set | np.ndarray) and (
+        type(value).__module__ != "collections"
+    )
+
+
+class Inspector(Encoder):
+    """Applies a guard to values that stay in this process, as if they were being sent."""
+
+    def __init__(self, guard: Guard) -> None:
+        sink: Any = types.SimpleNamespace(add=lambda data: 0)
+        super().__init__(sink, Vocabulary("", lambda module: False), guard)
+
+    def array(self, value: NDArray[Any], depth: int) -> Any:
+        return None
+
+    def other(self, value: Any, depth: int) -> Any:
+        return None if is_tensor_type(type(value)) else super().other(value, depth)
+
+    def name(self, value: Any, name: str) -> Any:
+        return None
+
+    def may_build(self, make: Any, tag: int) -> bool:
+        return True
+
+    def reduce(self, value: Any) -> Any:
+        try:
+            return super().reduce(value)
+        except Refused:
+            return "a handle, with nothing inside to look at"

@@ -1,0 +1,107 @@
+"""What a node's rules forbid it to hand on: data types, and its private objects."""
+
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from convoyfl.codec.refusal import Refused
+from convoyfl.codec.vocabulary import dotted, loaded
+from convoyfl.codec.walk import ATOMS, has_base, is_mutable_type, per_type, walk
+from convoyfl.errors import FlowError
+from convoyfl.messages import TypeRule
+from convoyfl.text import nearest
+
+_PLAIN = ATOMS | {bytes, list, tuple, set, frozenset, dict, OrderedDict, defaultdict}
+
+
+class Guard:
+    """Judges each object of an outgoing state. Call `protect` before each hand-over."""
+
+    def __init__(self, rules: Iterable[TypeRule | None], main: str) -> None:
+        self._rules = [rule for rule in rules if rule]
+        self._main = main
+        self._verdicts: dict[tuple[type, bool], str | None] = {}
+        self._private: dict[int, tuple[str, Any]] = {}
+        self._data_sets: dict[int, tuple[Any, list[Any]]] = {}
+        self.atoms = frozenset(kind for kind in ATOMS if not self._verdict(kind, in_object=False))
+
+    def __bool__(self) -> bool:
+        return bool(self._rules or self._private)
+
+    def protect(self, private: Mapping[str, Any]) -> None:
+        known, self._data_sets = self._data_sets, {}
+        self._private = {}
+        for name, root in private.items():
+            for value in walk(root, enter=lambda value: not is_data_set(value)):
+                members = [value]
+                if is_data_set(value):  # can be huge and is taken to be constant: walked once
+                    members = known[id(value)][1] if id(value) in known else list(walk(value))
+                    self._data_sets[id(value)] = value, members
+                for member in members:
+                    if is_mutable_type(type(member)):
+                        self._private.setdefault(id(member), (name, member))
+
+    def check(self, value: Any, in_object: bool) -> None:
+        if id(value) in self._private:
+            name = self._private[id(value)][0]
+            raise Refused(
+                value,
+                f"is the private attribute self.{name}, or part of it, so handing it on would "
+                "send private data. If that is meant, hand on a copy (copy.deepcopy).",
+            )
+        if self._rules and (problem := self._verdict(type(value), in_object)):
+            raise Refused(value, problem)
+
+    def _verdict(self, kind: type, in_object: bool) -> str | None:
+        key = kind, in_object
+        if key not in self._verdicts:
+            problems = (self._objection(rule, kind, in_object) for rule in self._rules)
+            self._verdicts[key] = next(filter(None, problems), None)
+        return self._verdicts[key]
+
+    def _objection(self, rule: TypeRule, kind: type, in_object: bool) -> str | None:
+        cure = "Leave it out with exclude=, or hand on something else."
+        for name in rule.prohibited or ():
+            if self._matches(kind, name):
+                return (
+                    f"is a {dotted(kind)}, and {rule.owner} has {name} in its "
+                    f"prohibited_data_types. {cure}"
+                )
+        if rule.allowed is None or kind is type(None) or (in_object and kind in _PLAIN):
+            return None
+        if any(self._matches(kind, name) for name in rule.allowed):
+            return None
+        return f"is a {dotted(kind)}, which is not in {rule.owner}'s allowed_data_types. {cure}"
+
+    def _matches(self, kind: type, name: str) -> bool:
+        name = name.replace("__main__.", f"{self._main}.", 1)
+        named = loaded(name)
+        if isinstance(named, type):
+            return issubclass(kind, named)
+        parent, _, last = name.rpartition(".")
+        if module := sys.modules.get(parent or "builtins"):
+            # A misspelt rule would silently protect nothing.
+            hint = nearest(last, dir(module))
+            raise UnknownType(f"A data type rule names {name!r}, which is not a class.{hint}")
+        return has_base(kind, name)
+
+
+class UnknownType(FlowError):
+    """A rule cannot be enforced, which counts as a breach of it."""
+
+
+def is_data_set(value: Any) -> bool:
+    return _is_data_set_type(type(value))
+
+
+@per_type
+def _is_data_set_type(kind: type) -> bool:
+    return has_base(
+        kind,
+        "torch.utils.data.dataset.Dataset",
+        "torch.utils.data.dataloader.DataLoader",
+        "datasets.arrow_dataset.Dataset",
+        "datasets.iterable_dataset.IterableDataset",
+        "tensorflow.python.data.ops.dataset_ops.DatasetV2",
+    )

@@ -1,0 +1,114 @@
+"""The codec for a node's own state, which never leaves it and so may hold anything.
+
+It also keeps what the wire drops: gradients, and memory that arrays or tensors share.
+"""
+
+import importlib
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convoyfl.codec import nodes
+from convoyfl.codec.buffers import Bytes
+from convoyfl.codec.decoder import Decoder
+from convoyfl.codec.encoder import Encoder, Sink
+from convoyfl.codec.nodes import Recipe
+from convoyfl.codec.refusal import Refused
+from convoyfl.codec.vocabulary import Vocabulary, dotted
+
+Key = tuple[str, int, str]  # a private attribute, a position in it, and the type found there
+
+
+class LocalEncoder(Encoder):
+    """`rebuilt` gives, by id, the objects that the private-attribute callable will make again."""
+
+    def __init__(
+        self, sink: Sink, vocabulary: Vocabulary, rebuilt: dict[int, Key], careful: bool = False
+    ) -> None:
+        super().__init__(sink, vocabulary, careful=careful)
+        self._rebuilt = rebuilt
+
+    def forget_rebuilt(self) -> None:
+        for key in self._rebuilt.keys() & self._numbers.keys():
+            del self._numbers[key]
+        self._rebuilt = {}
+
+    def node(self, value: Any, depth: int) -> Any:
+        if id(value) in self._rebuilt:
+            self.remember(value)
+            return [nodes.LOCAL, *self._rebuilt[id(value)]]
+        return super().node(value, depth)
+
+    def array(self, value: NDArray[Any], depth: int) -> Any:
+        base = value.base
+        # A base of another dtype is only the buffer that the array was decoded from.
+        if type(base) is np.ndarray and base.dtype == value.dtype != np.uint8 and base.flags.forc:
+            offset = value.ctypes.data - base.ctypes.data
+            recipe = Recipe(make_view, (base, offset, value.shape, value.strides))
+            return self.from_recipe(value, recipe, depth)
+        return super().array(value, depth)
+
+    def recipe(self, value: Any) -> Recipe | None:
+        if type(value).__module__.startswith("torch"):
+            from convoyfl.codec import local_tensors
+
+            if recipe := local_tensors.recipe_for(value):
+                return recipe
+        return super().recipe(value)
+
+    def name(self, value: Any, name: str) -> Any:
+        module = getattr(value, "__module__", None) or ""
+        if _named(module, name) is value:
+            self.remember(value)
+            return [nodes.NAME, self.vocabulary.spell(module), name]
+        import cloudpickle
+
+        try:
+            pickled = cloudpickle.dumps(value)  # a lambda, or a class made inside a function
+        except Exception:
+            raise Refused(value, f"is a {dotted(type(value))} that cannot be saved.") from None
+        self.remember(value)
+        return [nodes.LOCAL, pickled]
+
+    def may_build(self, make: Any, tag: int) -> bool:
+        return True
+
+
+class LocalDecoder(Decoder):
+    def __init__(
+        self, buffer: Callable[[int], Bytes], vocabulary: Vocabulary, rebuilt: Callable[[Key], Any]
+    ) -> None:
+        super().__init__(buffer, vocabulary)
+        self._rebuilt = rebuilt
+
+    def find(self, module: str, name: str) -> Any:
+        module = self.vocabulary.main if module == nodes.FLOW_MODULE else module
+        return operator.attrgetter(name)(importlib.import_module(module))
+
+    def local(self, *parts: Any) -> Any:
+        if len(parts) > 1:
+            return self._rebuilt((parts[0], parts[1], parts[2]))
+        import cloudpickle
+
+        return cloudpickle.loads(parts[0])
+
+    def may_build(self, make: Any, tag: int) -> bool:
+        return True
+
+    def may_fill(self, value: Any) -> bool:
+        return True
+
+
+def _named(module: str, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(sys.modules[module])
+    except (KeyError, AttributeError):
+        return None
+
+
+def make_view(base: NDArray[Any], offset: int, shape: Any, strides: Any) -> NDArray[Any]:
+    return np.ndarray(shape, base.dtype, base.ravel("K").view(np.uint8), offset, strides)

@@ -1,0 +1,64 @@
+"""Tensors in a node's own state: views of one storage stay views, and gradients are kept."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from convoyfl.codec import tensors
+from convoyfl.codec.nodes import Recipe
+from convoyfl.codec.refusal import Refused
+
+
+def recipe_for(value: Any) -> Recipe | None:
+    if type(value) is torch.UntypedStorage:
+        whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
+        return Recipe(make_storage, (tensors.raw_bytes(whole), str(value.device)))
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    if _has_live_graph(value):
+        raise Refused(value, "is a tensor with a live autograd graph, which cannot be saved.")
+    if value.layout is not torch.strided or value.is_quantized or value.is_meta or value.is_nested:
+        return None
+    if value.is_conj() or value.is_neg():
+        return None
+    view = (
+        value.untyped_storage(),
+        value.dtype,
+        value.storage_offset(),
+        [*value.shape],
+        value.stride(),
+    )
+    flags = value.requires_grad, type(value) is torch.nn.Parameter
+    grad = value.grad if value.is_leaf else None
+    return Recipe(make_view, (*view, grad, *flags), vars(value) or None)
+
+
+def _has_live_graph(tensor: Any) -> bool:
+    """Whether `backward` could still be called: it frees the graph's saved tensors when it is."""
+    found, seen = [tensor.grad_fn] if tensor.grad_fn else [], set[Any]()
+    for function in found:
+        for name in dir(function):
+            if name.startswith("_saved_"):
+                try:
+                    getattr(function, name)
+                except RuntimeError:
+                    return False
+        following = {each for each, _ in function.next_functions if each} - seen
+        seen |= following
+        found += following
+    return bool(found)
+
+
+def make_storage(raw: NDArray[np.uint8], device: str) -> Any:
+    return tensors.from_bytes(raw, torch.uint8).to(tensors.nearest_device(device)).untyped_storage()
+
+
+def make_view(
+    storage: Any, dtype: Any, offset: int, shape: Any, stride: Any, grad: Any, *flags: bool
+) -> Any:
+    data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+    tensor = tensors.finish(data, *flags)
+    tensor.grad = grad
+    return tensor

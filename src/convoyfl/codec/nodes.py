@@ -1,0 +1,36 @@
+"""The skeleton's grammar, shared by the encoder and the decoder.
+
+A node is a MessagePack atom, or a list that starts with one of these tags. Every tagged node but
+REF gets the next number as soon as its object exists, which is how REF finds it again.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+REF = 0  # number
+LIST = 1  # items
+TUPLE = 2  # items
+SET = 3  # items
+FROZENSET = 4  # items
+DICT = 5  # keys, values
+ORDERED = 6  # keys, values: an OrderedDict with no attributes
+BYTES = 7  # bytes, or a buffer's number
+INT = 8  # bytes: beyond 64 bits
+TEXT = 9  # bytes: a string with lone surrogates
+ARRAY = 10  # dtype, shape, is in Fortran order, bytes or a buffer's number
+NAME = 11  # module, qualified name
+NEW = 12  # class, arguments, keywords, then the filling: items, keys, values, state
+CALL = 13  # callable, arguments, keywords, then the filling
+LOCAL = 14  # anything; only in a node's own state
+
+FLOW_MODULE = "__flow__"  # stands for the flow's module, so that renaming it keeps a run resumable
+SCRIPT_MODULE = "__script__"  # stands for the user's `__main__`, where that is another module
+
+
+class Recipe(NamedTuple):
+    """How to rebuild a library's object with one of our own constructors."""
+
+    make: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    state: object = None
+    holds_objects: bool = False  # whether data policies look into `arguments`

@@ -1,0 +1,46 @@
+"""The error for a value that may not travel, with the path that leads to it."""
+
+from collections.abc import Container, Iterable, Mapping
+
+from convoyfl.errors import FlowError
+
+
+class Refused(FlowError):
+    """Raised deep inside a value; each container on the way out adds its part of the path."""
+
+    def __init__(self, value: object, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.path: list[tuple[str, object]] = []
+        self._child = value
+
+    @property
+    def attribute(self) -> object:
+        return self.path[0][1] if self.path else None
+
+    def within(self, parent: object, items: Iterable[tuple[object, object]], form: str) -> None:
+        for key, value in items:
+            if value is self._child or key is self._child:
+                self.path.insert(0, (form, key))
+                break
+        self._child = parent
+
+    def within_object(self, parent: object, state: object) -> None:
+        """An object's state is a dict of its attributes, and reads better as such."""
+        if state is self._child and isinstance(state, Mapping) and self.path:
+            self.path[0] = (".{}", self.path[0][1])
+        self._child = parent
+
+    def describe(self, public_words: Container[object] | None = None) -> str:
+        """Keys can be data, so with `public_words` only those are spelled out."""
+
+        def part(form: str, key: object) -> str:
+            if form != "[{}]" and public_words is not None and key not in public_words:
+                return form.replace("!r", "").format("...")
+            return form.format(key)
+
+        where = "".join(part(form, key) for form, key in self.path)
+        return f"self{where} {self.problem}"
+
+    def __str__(self) -> str:
+        return self.describe()

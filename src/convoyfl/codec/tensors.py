@@ -1,0 +1,127 @@
+"""Recipes for torch. Imported only once a state holds something of torch's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from convoyfl.codec.nodes import Recipe
+
+_COMPRESSED = {
+    torch.sparse_csr: ("crow_indices", "col_indices"),
+    torch.sparse_bsr: ("crow_indices", "col_indices"),
+    torch.sparse_csc: ("ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices"),
+}
+
+
+def recipe_for(value: Any) -> Recipe | None:
+    if type(value) is torch.Generator:
+        return Recipe(make_generator, (str(value.device), value.get_state()))
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_nested:
+        return None
+    data = value.detach()
+    if data.is_quantized:
+        return _quantized_recipe(data)
+    flags = value.requires_grad, type(value) is torch.nn.Parameter
+    state = vars(value) or None
+    if data.layout is torch.sparse_coo:
+        parts: Any = data._indices(), data._values(), data.is_coalesced()
+        return Recipe(make_sparse, (data.layout, tuple(data.shape), parts, *flags), state)
+    if data.layout in _COMPRESSED:
+        parts = *(getattr(data, name)() for name in _COMPRESSED[data.layout]), data.values()
+        return Recipe(make_sparse, (data.layout, tuple(data.shape), parts, *flags), state)
+    # Sent in memory order, which keeps channels-last layouts and needs no copy for a transpose.
+    order = None
+    if not data.is_contiguous():
+        order = sorted(range(data.dim()), key=lambda axis: -data.stride(axis))
+        data = data.permute(order)
+    raw = None if data.is_meta else raw_bytes(data)
+    layout = data.dtype, list(data.shape), order, str(data.device)
+    return Recipe(make_tensor, (raw, *layout, *flags), state)
+
+
+def _quantized_recipe(data: Any) -> Recipe:
+    if data.qscheme() is torch.per_tensor_affine:
+        return Recipe(make_quantized, (data.int_repr(), data.q_scale(), data.q_zero_point(), None))
+    scales, zeros = data.q_per_channel_scales(), data.q_per_channel_zero_points()
+    return Recipe(make_quantized, (data.int_repr(), scales, zeros, data.q_per_channel_axis()))
+
+
+def raw_bytes(data: Any) -> NDArray[np.uint8]:
+    """The tensor's own elements, and nothing else of the storage behind it."""
+    flat = data.resolve_conj().resolve_neg().cpu().contiguous()
+    array: NDArray[np.uint8] = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    return array
+
+
+def from_bytes(raw: NDArray[np.uint8], dtype: Any) -> Any:
+    if not raw.size:
+        return torch.empty(0, dtype=dtype)
+    flat = torch.from_numpy(raw)
+    # Small tensors get a storage of torch's own, which is aligned and can be resized.
+    return (flat.clone() if raw.size < 4096 or flat.data_ptr() % 64 else flat).view(dtype)
+
+
+def nearest_device(name: str) -> Any:
+    """The named device if this machine has it, else its first GPU, else the CPU."""
+    device = torch.device(name)
+    if device.type in ("cpu", "meta"):
+        return device
+    counts = {
+        kind: backend.device_count()
+        for kind in dict.fromkeys((device.type, "cuda", "xpu", "mps"))
+        if (backend := getattr(torch, kind, None)) and backend.is_available()
+    }
+    if (device.index or 0) < counts.get(device.type, 0):
+        return device
+    return torch.device(next(iter(counts)), 0) if counts else torch.device("cpu")
+
+
+def finish(data: Any, requires_grad: bool, is_parameter: bool) -> Any:
+    if is_parameter:
+        return torch.nn.Parameter(data, requires_grad)
+    return data.detach().requires_grad_(requires_grad)
+
+
+def make_tensor(
+    raw: NDArray[np.uint8] | None,
+    dtype: Any,
+    shape: list[int],
+    order: list[int] | None,
+    device: str,
+    *flags: bool,
+) -> Any:
+    if raw is None:
+        data = torch.empty(shape, dtype=dtype, device="meta")
+    else:
+        data = from_bytes(raw, dtype).reshape(shape)
+        if device != "cpu":
+            data = data.to(nearest_device(device))
+    if order is not None:
+        data = data.permute([order.index(axis) for axis in range(len(order))])
+    return finish(data, *flags)
+
+
+def make_sparse(layout: Any, shape: tuple[int, ...], parts: Any, *flags: bool) -> Any:
+    if layout is torch.sparse_coo:
+        indices, values, coalesced = parts
+        data = torch.sparse_coo_tensor(
+            indices, values, shape, is_coalesced=coalesced, check_invariants=True
+        )
+    else:
+        data = torch.sparse_compressed_tensor(*parts, shape, layout=layout, check_invariants=True)
+    return finish(data, *flags)
+
+
+def make_quantized(integers: Any, scale: Any, zero: Any, axis: int | None) -> Any:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(integers, scale, zero)
+    return torch._make_per_channel_quantized_tensor(integers, scale, zero, axis)
+
+
+def make_generator(device: str, state: Any) -> Any:
+    generator = torch.Generator(nearest_device(device))
+    generator.set_state(state)
+    return generator
