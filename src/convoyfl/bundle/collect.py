@@ -1,0 +1,242 @@
+"""Gathers what must travel with a flow: its source, and the values set from outside it."""
+
+import ast
+import inspect
+import sys
+import tokenize
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+from convoyfl import limits
+from convoyfl.bundle.modules import ModuleFinder, imports_in, requirement_for
+from convoyfl.bundle.notebook import Notebook
+from convoyfl.bundle.reads import NotPlain, Reads, expression
+from convoyfl.bundle.toplevel import NOT_LITERAL, TopLevel
+from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
+from convoyfl.errors import FlowError
+from convoyfl.messages import Bundle, Module, encode, new_hash
+from convoyfl.text import size
+
+
+class Collector:
+    def __init__(self, flow_class: type, notebook_path: Path | None, finder: ModuleFinder) -> None:
+        self._flow_class = flow_class
+        self._main = flow_class.__module__
+        self._notebook = Notebook.read(notebook_path) if notebook_path else None
+        self._finder = finder
+        self._reads = Reads(finder.is_own, flow_class)
+        self._tops: dict[str, TopLevel] = {}
+        self._modules: dict[str, Module] = {}
+        self._imports: set[str] = set()
+        self._needs: set[str] = set()
+
+    def collect(
+        self, step_functions: Iterable[FunctionType], in_state: Collection[Any], wants: list[str]
+    ) -> Bundle:
+        """`in_state` has the classes and functions that the flow's attributes name."""
+        flow_class = self._flow_class
+        if "<locals>" in flow_class.__qualname__:
+            raise FlowError(
+                f"{flow_class.__name__} is defined inside a function, where other nodes cannot "
+                "find it. Move the class to the top level of its file."
+            )
+        self._reads.follow([*step_functions, *in_state])
+        self._add(self._main, certain=True)
+        if self._notebook and self._is_interactive("__main__"):
+            live = [f for f in self._reads.functions if f.__globals__["__name__"] == "__main__"]
+            self._notebook.check_saved(live)
+        for value in [flow_class, *in_state]:
+            module = getattr(value, "__module__", None) or "builtins"
+            self._add(module, certain=True)
+            name = getattr(value, "__qualname__", "").partition(".")[0]
+            if module in self._tops and not self._binds(module, name):
+                raise self._unavailable(module, name, value)
+        values, numbers = self._values()
+        bundle = Bundle(
+            modules=sorted(self._modules.values(), key=lambda module: module.name),
+            main=self._spell(self._main) or self._main,
+            flow_class=flow_class.__qualname__,
+            imports=sorted(self._imports),
+            needs={package: requirement_for(package) for package in sorted(self._needs)},
+            requirements=[*(self._notebook.requirements if self._notebook else []), *wants],
+            values=values,
+            numbers=numbers,
+        )
+        if (total := len(encode(bundle))) > limits.SOURCE_BYTES:
+            raise FlowError(
+                f"The flow's source and globals come to {size(total)}, and the limit is 16 MiB. "
+                "Keep data in private attributes or flow attributes."
+            )
+        return bundle
+
+    def _spell(self, module: str) -> str | None:
+        if not self._finder.is_own(module):
+            return None
+        if module != "__main__":
+            return module
+        if module != self._main:
+            return SCRIPT_MODULE
+        spec = getattr(sys.modules[module], "__spec__", None)  # there after `python -m`
+        return spec.name if spec and not self._is_interactive(module) else FLOW_MODULE
+
+    def _is_interactive(self, name: str) -> bool:
+        filename = getattr(sys.modules.get(name), "__file__", None) or ""
+        return name == "__main__" and not (filename.endswith(".py") and Path(filename).is_file())
+
+    def _add(self, name: str, certain: bool) -> None:
+        package = name.partition(".")[0]
+        if not self._finder.is_own(name):
+            if package not in sys.stdlib_module_names and package != "convoyfl":
+                self._needs |= {package} if certain else set()
+                self._imports |= {name} if name in sys.modules or certain else {package}
+            return
+        if name in self._tops or (found := self._read(name)) is None:
+            return
+        module, top = found
+        self._tops[name], self._modules[name] = top, module
+        if parent := module.name.rpartition(".")[0]:
+            self._add(parent, certain=True)
+        used = {
+            function.__code__.co_firstlineno
+            for function in self._reads.functions
+            if function.__globals__["__name__"] == name
+        }
+        # Without live functions to go by, any function may be one that the steps use.
+        blind = name not in sys.modules or self._is_interactive(name)
+        lines = range(sys.maxsize) if blind else used
+        for each in imports_in(top.kept, module.name if module.is_package else parent, lines):
+            if each.module != "__main__":
+                self._add(each.module, each.certain and certain)
+
+    def _read(self, name: str) -> tuple[Module, TopLevel] | None:
+        live, shipped = sys.modules.get(name), self._spell(name) or name
+        flows = None
+        if name in (self._main, "__main__"):
+            base = next(b for b in self._flow_class.__mro__ if b.__name__ == "FLSpec")
+            members = vars(live).items() if live else ()
+            flows = [k for k, v in members if isinstance(v, type) and issubclass(v, base)]
+        if self._is_interactive(name):
+            notebook = self._notebook
+            if notebook is None:
+                raise FlowError(
+                    "The flow is not defined in a file that can be sent. In a notebook, give "
+                    "notebook_path= to the runtime; otherwise put the flow in a .py file."
+                )
+            filename = str(notebook.path)
+            top = TopLevel(notebook.source, filename, flows, elsewhere=notebook.unexported)
+            return Module(shipped, filename, top.source, cells=notebook.cells), top
+        spec = self._finder.spec(name)
+        if spec is None or not (spec.origin or "").endswith(".py"):
+            if name == self._main:
+                raise FlowError(
+                    f"The source of {name}, which defines the flow, cannot be found. Import the "
+                    "flow from a .py file, so that its module is in sys.modules."
+                )
+            return None
+        filename = str(spec.origin)
+        if Path(filename).stat().st_size > limits.SOURCE_BYTES:
+            raise FlowError(f"{filename} is over the limit of 16 MiB for a flow's source.")
+        with tokenize.open(filename) as file:
+            top = TopLevel(file.read(), filename, flows, _running_line(live) if flows else None)
+        return Module(shipped, filename, top.source, filename.endswith("__init__.py")), top
+
+    def _binds(self, module: str, name: str) -> bool:
+        top = self._tops[module]
+        return name in top.bound or (top.has_star_import and name not in top.rebound_outside)
+
+    def _values(self) -> tuple[dict[str, str], dict[str, str]]:
+        values, numbers = {}, {}
+        read = self._reads.globals | self._reads.class_attributes()
+        for module, top in self._tops.items():
+            namespace = vars(sys.modules[module]) if module in sys.modules else {}
+            for name in (top.needed_by_definitions() & top.rebound_outside) - top.bound:
+                read |= {(module, name): namespace[name]} if name in namespace else {}
+        for (module, name), value in sorted(read.items()):
+            if module not in self._tops:
+                continue
+            top, key = self._tops[module], f"{self._spell(module)}:{name}"
+            try:
+                text = expression(value, self._spell)
+            except (NotPlain, RecursionError):
+                text = None
+            if "." in name:
+                bound = name in top.bound or _in_class_body(top, name)
+            else:
+                bound = self._binds(module, name)
+            literal = top.literal(name)
+            if literal is not NOT_LITERAL:
+                outside = text is None or text != expression(literal, self._spell)
+            elif text is not None:
+                outside = not bound or name in top.changed_outside
+            else:
+                redefined = inspect.ismodule(value) or hasattr(value, "__qualname__")
+                outside = not bound or (name in top.rebound_outside and not redefined)
+                outside = outside and ("." not in name or name in top.changed_outside)
+            if not outside:
+                if literal is NOT_LITERAL and type(value) in (int, float):
+                    numbers[key] = repr(value)
+            elif text is not None:
+                values[key] = text
+            elif not (_is_cache(literal) and name not in top.changed_outside):
+                raise self._unavailable(module, name, value)
+        return values, numbers
+
+    def _unavailable(self, module: str, name: str, value: Any) -> FlowError:
+        source = self._modules[module]
+        if source.cells or self._is_interactive(module):
+            cause = "no exported cell defines it apart from the runtime and the run"
+            cure = "Define it in a cell that starts with `#| export` and save the notebook"
+        else:
+            cause = "it is set by the code that starts the run, which other nodes do not execute"
+            cure = "Define or import it at the top level, above any `__main__` guard"
+        return FlowError(
+            f"{source.filename}: the flow needs {name!r}, but {cause}, and a "
+            f"{type(value).__name__} is not plain data that could be sent instead. {cure}, or "
+            "make it a flow attribute or a private attribute."
+        )
+
+
+def _is_cache(literal: Any) -> bool:
+    """Whether the top level leaves a name empty, for steps to fill on whichever node they run."""
+    return literal is None or literal in ([], {})
+
+
+def _in_class_body(top: TopLevel, name: str) -> bool:
+    owner, _, attribute = name.partition(".")
+    return any(
+        isinstance(node, ast.Name) and node.id == attribute and isinstance(node.ctx, ast.Store)
+        for statement in top.kept
+        for kind in ast.walk(statement)
+        if isinstance(kind, ast.ClassDef) and kind.name == owner
+        for node in ast.walk(kind)
+    )
+
+
+def _running_line(module: object) -> int | None:
+    """The line that the module's top level has got to, if it is what started this run."""
+    for frame in sys._current_frames().values():
+        each: Any = frame
+        while each:
+            if each.f_globals is vars(module) and each.f_code.co_name == "<module>":
+                return int(each.f_lineno)
+            each = each.f_back
+    return None
+
+
+def site_code(bundle: Bundle, aggregator_steps: Collection[FunctionType]) -> str:
+    """A hash of all the code that can matter to a site, blind to layout and comments."""
+    names = {step.__qualname__ for step in aggregator_steps}
+    dumps = []
+    for module in bundle.modules:
+        tree = ast.parse(module.source)
+        for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+            kind.body = [
+                node
+                for node in kind.body
+                if f"{kind.name}.{getattr(node, 'name', '')}" not in names
+            ]
+        dumps.append(ast.dump(tree))
+    values = {key.partition(":")[2]: text for key, text in bundle.values.items()}
+    return new_hash(encode((sorted(dumps), values))).hexdigest()

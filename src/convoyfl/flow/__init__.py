@@ -1,0 +1,1 @@
+"""What a flow means: the transition rules, once, for every runtime."""
