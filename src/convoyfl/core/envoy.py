@@ -1,0 +1,286 @@
+"""An Envoy's decisions: make what runs at the site match the Director's latest orders.
+
+No result is ever acknowledged. The Envoy holds it, and the state behind it, until a later task
+names its base, and sends it again whenever the Director still asks for that task.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from convoyfl.errors import Failure
+from convoyfl.jobs import Failed, TaskDone
+from convoyfl.messages import (
+    Blob,
+    Heartbeat,
+    Invitation,
+    Orders,
+    OwnState,
+    Settlement,
+    Stance,
+    Task,
+    TaskId,
+    TaskResult,
+    files_of,
+)
+
+
+class Holding(Struct):
+    """What a site keeps of a run."""
+
+    run: str
+    owner: str
+    states: list[tuple[TaskId, OwnState]] = []  # after the base task, and after any since
+    result: TaskResult | None = None
+    settled: bool = False
+    results_sent: int = 0
+    bytes_sent: int = 0
+    attributes_sent: dict[str, str] = {}
+
+    def files(self) -> dict[str, Blob]:
+        if self.settled:
+            return {d: blob for _, own in self.states for d, blob in own.private_blobs().items()}
+        result = self.result.state if self.result else None
+        return files_of(result, *(own.graph for _, own in self.states))
+
+
+@dataclass(slots=True)
+class Review:
+    """Fetch the experiment and judge it by the site's settings. Answer with `reviewed`."""
+
+    invitation: Invitation
+
+
+@dataclass(slots=True)
+class FetchTask:
+    """Get the task's files. Answer with `fetched`."""
+
+    task: Task
+
+
+@dataclass(slots=True)
+class StartWorker:
+    own: OwnState | None
+
+
+@dataclass(slots=True)
+class RunTask:
+    """Drop the files that neither the holding nor the task needs, and hand the task over."""
+
+    holding: Holding
+    task: Task
+
+
+@dataclass(slots=True)
+class Keep:
+    """Commit the holding before going on."""
+
+    holding: Holding
+
+
+@dataclass(slots=True)
+class Tidy:
+    """The run has left this site, for now or for good."""
+
+    holding: Holding
+
+
+@dataclass(slots=True)
+class Deliver:
+    result: TaskResult
+
+
+Signal = Literal["stop_worker", "stop_transfers", "beat"]
+EnvoyCommand = Review | FetchTask | StartWorker | RunTask | Keep | Tidy | Deliver | Signal
+
+
+class EnvoyCore:
+    def __init__(self, site: str, instance: str, holdings: list[Holding]) -> None:
+        self.holdings = {holding.run: holding for holding in holdings}  # the unsettled ones
+        self.invitation: Invitation | None = None
+        self.stance: Stance | None = None
+        self.task: Task | None = None
+        self.worker: Literal["preparing", "idle", "busy"] | None = None
+        self._site = site
+        self._instance = instance
+        self._worker_at: TaskId | None = None  # the task after which the worker's memory stands
+        self._fetched = False
+        self._early_failure: Failed | None = None
+        self._out: list[EnvoyCommand] = []
+
+    def take_commands(self) -> list[EnvoyCommand]:
+        commands, self._out = self._out, []
+        return commands
+
+    def heartbeat(self, first: bool = False) -> Heartbeat:
+        return Heartbeat(
+            self._instance,
+            self.stance,
+            self.task.id if self.task else None,
+            finished=self._held_result() is not None,
+            busy=self.worker is not None,
+            unsettled=list(self.holdings) if first else [],
+        )
+
+    def ordered(self, orders: Orders) -> None:
+        if orders.invitation != self.invitation:
+            self._change_run(orders.invitation)
+        if orders.answer:
+            self._out.append("beat")
+        for settlement in orders.settled:
+            self._settle(settlement)
+        if orders.task != (self.task.id if self.task else None):
+            self._change_task(orders.details)
+        elif orders.resend and (result := self._held_result()):
+            self._out.append(Deliver(result))
+
+    def reviewed(self, stance: Stance) -> None:
+        if stance.invitation != self.invitation or stance == self.stance:
+            return
+        was_willing, self.stance = self.is_willing(), stance
+        self._out.append("beat")
+        if not self.is_willing():
+            self._stop_worker()
+            self._out.append("stop_transfers")
+        elif not was_willing:
+            run = stance.invitation.run
+            holding = self.holdings.setdefault(run, Holding(run, stance.invitation.owner))
+            self._out.append(Keep(holding))
+            if self.task:
+                self._begin(self.task)
+            elif not holding.states and not stance.reason:
+                self._start_worker(None, None)  # it loads while the aggregator's `start` runs
+
+    def fetched(self, task: TaskId, failed: Failed | None = None) -> None:
+        if self.task is None or self.task.id != task or not self.is_willing():
+            return
+        if failed:
+            self._report(failed)
+        else:
+            self._fetched = True
+            self._run_when_ready()
+
+    def worker_ready(self) -> None:
+        self.worker = "idle"
+        self._run_when_ready()
+
+    def worker_finished(self, done: TaskDone) -> None:
+        assert self.task
+        task, holding = self.task.id, self.holdings[self.task.id.run]
+        self.worker, self._worker_at, self._fetched = "idle", task, False
+        holding.states.append((task, done.own))
+        holding.results_sent += 1
+        holding.bytes_sent += sum(b.size for b in (done.state.skeleton, *done.state.buffers))
+        holding.attributes_sent |= done.attributes
+        self._hold(TaskResult(task, done.state, done.join, done.metrics, done.seconds))
+
+    def worker_failed(self, failed: Failed) -> None:
+        phase = self.worker
+        self._stop_worker()
+        if self.task and not self._held_result():
+            self._report(failed)
+        elif phase == "preparing":
+            self._early_failure = failed  # the next task is told; an idle worker lost nothing
+
+    def not_kept(self, failed: Failed, run: str) -> bool:
+        """The run's held result could not be stored or read, so it must not count.
+
+        Returns whether there was one. It is then replaced by the failure.
+        """
+        result = self._held_result()
+        if result is None or result.state is None or result.task.run != run:
+            return False
+        holding = self.holdings[run]
+        holding.states = [each for each in holding.states if each[0] != result.task]
+        self._stop_worker()
+        self._report(failed, keep=False)
+        return True
+
+    def forget(self, runs: list[str]) -> None:
+        """The operator has deleted all that the site held of these runs."""
+        for run in runs:
+            del self.holdings[run]
+
+    def is_willing(self) -> bool:
+        return self.stance is not None and self.stance.answer == "willing"
+
+    def _held_result(self) -> TaskResult | None:
+        holding = self.holdings.get(self.task.id.run) if self.task else None
+        result = holding.result if holding else None
+        return result if result and self.task and result.task == self.task.id else None
+
+    def _change_run(self, invitation: Invitation | None) -> None:
+        self._stop_worker()
+        self._out.append("stop_transfers")
+        if self.invitation and self.invitation.run in self.holdings:
+            self._out.append(Tidy(self.holdings[self.invitation.run]))
+        self.invitation, self.stance, self.task, self._early_failure = invitation, None, None, None
+        if invitation:
+            self._out.append(Review(invitation))
+
+    def _change_task(self, task: Task | None) -> None:
+        if self.task:
+            self._out.append("stop_transfers")
+        if self.worker == "busy":
+            self._stop_worker()
+        self.task, self._fetched = task, False
+        if task and self.is_willing():
+            self._begin(task)
+
+    def _begin(self, task: Task) -> None:
+        if result := self._held_result():
+            self._out.append(Deliver(result))
+            return
+        holding = self.holdings[task.id.run]
+        base = [each for each in holding.states if each[0] == task.base]
+        if task.base and not base:
+            text = (
+                f"{self._site} lacks its own state from round {task.base.round}, and will not "
+                "start afresh in the middle of a run. Restore its folder, or start a new run."
+            )
+            self._report(Failed("storage", task.step, text))
+            return
+        holding.states = base
+        if self._early_failure:
+            self._report(self._early_failure)
+            return
+        if self.worker is None or self._worker_at != task.base:
+            self._start_worker(base[0][1] if base else None, task.base)
+        self._out.append(FetchTask(task))
+
+    def _run_when_ready(self) -> None:
+        if self.task and self._fetched and self.worker == "idle":
+            self.worker = "busy"
+            self._out.append(RunTask(self.holdings[self.task.id.run], self.task))
+
+    def _start_worker(self, own: OwnState | None, at: TaskId | None) -> None:
+        self._stop_worker()
+        self.worker, self._worker_at = "preparing", at
+        self._out += [StartWorker(own), "beat"]
+
+    def _stop_worker(self) -> None:
+        if self.worker:
+            self.worker = None
+            self._out += ["stop_worker", "beat"]
+
+    def _report(self, failed: Failed, keep: bool = True) -> None:
+        assert self.task
+        task, self._fetched, self._early_failure = self.task.id, False, None
+        failure = Failure(self._site, failed.kind, failed.step, task.round, failed.text)
+        self._out.append("stop_transfers")
+        self._hold(TaskResult(task, failure=failure, retry=failed.retry), keep)
+
+    def _hold(self, result: TaskResult, keep: bool = True) -> None:
+        holding = self.holdings[result.task.run]
+        holding.result = result
+        # Kept first: once the Director counts this result, the state behind it must not be lost.
+        self._out += [Keep(holding), Deliver(result)] if keep else [Deliver(result)]
+
+    def _settle(self, settlement: Settlement) -> None:
+        if holding := self.holdings.pop(settlement.run, None):
+            counted = [each for each in holding.states if each[0] == settlement.base]
+            last = counted or holding.states[-1:]
+            holding.states = [each for each in last if each[1].changed]
+            holding.result, holding.settled = None, True
+            self._out += [Keep(holding), Tidy(holding)]

@@ -1,0 +1,65 @@
+"""Judges a worker from samples of its signs of life."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from convoyfl.messages import Rules
+from convoyfl.text import duration
+
+
+@dataclass(frozen=True, slots=True)
+class Vitals:
+    beats: int
+    work: Hashable  # changes with any CPU time or I/O of the worker or its children, bar the beats
+    steps_begun: int
+    in_step: bool
+    busy: bool  # has a job, which includes loading the flow
+
+
+class Vigil:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._last: Vitals | None = None
+        self._silent = self._stalled = self._in_step = 0.0
+        limits = (rules.lost_after, rules.stall_timeout, rules.step_timeout)
+        self.period = min(min(limit for limit in limits if limit is not None) / 10, 1.0)
+
+    def judge(self, vitals: Vitals, elapsed: float) -> str | None:
+        """Why the worker must be ended, if it must. `elapsed` is the time since the last sample."""
+        last, self._last, rules = self._last, vitals, self._rules
+        if last is None:
+            return None
+        worked = vitals.work != last.work
+        same_step = vitals.in_step and vitals.steps_begun == last.steps_begun
+        # A C call that holds the GIL silences the heartbeat, but still uses the CPU.
+        self._silent = 0 if worked or vitals.beats != last.beats else self._silent + elapsed
+        self._stalled = 0 if worked or not (vitals.busy and last.busy) else self._stalled + elapsed
+        self._in_step = self._in_step + elapsed if same_step else 0
+        if self._silent >= rules.lost_after:
+            return (
+                f"The worker froze: no heartbeat and no CPU use for {duration(rules.lost_after)} "
+                "(lost_after)."
+            )
+        if rules.stall_timeout is not None and self._stalled >= rules.stall_timeout:
+            return (
+                f"The worker used no CPU and did no I/O for {duration(rules.stall_timeout)} "
+                "(stall_timeout), so it was taken to be deadlocked."
+            )
+        if rules.step_timeout is not None and self._in_step >= rules.step_timeout:
+            return f"The step ran for longer than {duration(rules.step_timeout)} (step_timeout)."
+        return None
+
+
+class AwakeClock:
+    """Monotonic time less the gaps in which this process was paused, starved or blocked."""
+
+    def __init__(self, reading: float, longest_gap: float) -> None:
+        self._reading = reading
+        self._longest_gap = longest_gap
+        self._awake = 0.0
+
+    def at(self, reading: float) -> float:
+        """Must be called more often than `longest_gap` while the process is well."""
+        self._awake += min(reading - self._reading, self._longest_gap)
+        self._reading = reading
+        return self._awake

@@ -1,0 +1,23 @@
+"""What the Director knows of each Envoy. None of it outlives the Director's process."""
+
+from dataclasses import dataclass
+
+from convoyfl.messages import Invitation, Stance, heartbeat_period
+
+
+@dataclass(slots=True)
+class Link:
+    heard: float
+    connected: bool = False
+    ever_heard: bool = False
+    lost: bool = False
+    busy: bool = False
+    stance: Stance | None = None
+    run: str | None = None  # the run that has this site reserved
+
+    def answer(self, invitation: Invitation) -> str | None:
+        return self.stance.answer if self.stance and self.stance.invitation == invitation else None
+
+    def lost_at(self, lost_after: float) -> float:
+        # The link may have held until just before the next heartbeat was due.
+        return self.heard + heartbeat_period(lost_after) + lost_after

@@ -1,0 +1,18 @@
+"""Named moments at which a test can have a node killed, as a power cut would.
+
+With `CONVOY_CRASH_AT=name:3` the process dies the third time that it gets there.
+"""
+
+import os
+import signal
+
+_name, _, _count = os.environ.pop("CONVOY_CRASH_AT", "").partition(":")
+_left = int(_count or 1)
+
+
+def reach(point: str) -> None:
+    global _left
+    if point == _name:
+        _left -= 1
+        if not _left:
+            os.kill(os.getpid(), signal.SIGKILL)

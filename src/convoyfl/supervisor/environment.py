@@ -1,0 +1,119 @@
+"""Checks that a node has the packages that a flow needs, and installs them apart if it may."""
+
+import asyncio
+import hashlib
+import importlib
+import importlib.util
+import os
+import shutil
+import signal
+import site
+import sys
+import sysconfig
+import venv
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from convoyfl.messages import Bundle
+from convoyfl.text import bounded, listing
+
+
+@dataclass
+class Environment:
+    python: str = sys.executable
+    problem: str = ""  # what is missing
+    cannot_import: bool = True  # False if that is only listed, and the flow may do without it
+    notices: list[str] = field(default_factory=list)
+
+
+async def prepare(bundle: Bundle, node: str, may_install: bool, folder: Path) -> Environment:
+    missing, outdated = await asyncio.to_thread(_survey, bundle)
+    wanted = [requirement for requirement in (*missing.values(), *outdated) if requirement]
+    if may_install and wanted:
+        return await _install([*dict.fromkeys([*bundle.requirements, *wanted])], node, folder)
+    notices = [
+        f"{node} has {has}, and the flow asks for {asks}." for asks, has in outdated.items() if has
+    ]
+    if not missing:
+        return Environment(notices=notices)
+    problem = (
+        f"ModuleNotFoundError: {node} lacks the package {listing(missing)}, which the flow needs. "
+        "Its operator can install it, or set install_requirements: true."
+    )
+    return Environment(
+        sys.executable, problem, not missing.keys().isdisjoint(bundle.needs), notices
+    )
+
+
+def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
+    """What is missing, with what to install, and what is here in another version than asked."""
+    importlib.invalidate_caches()
+    missing = {
+        package: requirement
+        for package, requirement in bundle.needs.items()
+        if package not in sys.modules and not importlib.util.find_spec(package)
+    }
+    outdated: dict[str, str] = {}
+    if not bundle.requirements:
+        return missing, outdated
+    from importlib import metadata
+
+    from packaging.requirements import InvalidRequirement, Requirement
+    from packaging.utils import canonicalize_name
+
+    for text in bundle.requirements:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            outdated[text] = ""  # an address or a path: only pip can tell
+            continue
+        if requirement.marker and not requirement.marker.evaluate():
+            continue
+        name = canonicalize_name(requirement.name)
+        try:
+            version = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            pinned = (
+                p for p, pin in missing.items() if canonicalize_name(pin.split("=")[0] or p) == name
+            )
+            missing[next(pinned, requirement.name)] = text
+        else:
+            if not requirement.specifier.contains(version, prereleases=True):
+                outdated[text] = f"{name} {version}"
+    return missing, outdated
+
+
+async def _install(requirements: list[str], node: str, folder: Path) -> Environment:
+    """A virtual environment that sees this node's packages but cannot change them."""
+    home = folder / hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
+    python, done = home / "bin" / "python", home / "requirements.txt"
+    if not done.exists():
+        await asyncio.to_thread(venv.create, home, clear=True, symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
+        lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
+        (packages / "node.pth").write_text("".join(lines))
+        pip = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "pip", "--python", python, "install", "--no-input", "--"),
+            *requirements,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            output = (await pip.communicate())[0]
+        except asyncio.CancelledError:
+            os.killpg(pip.pid, signal.SIGKILL)
+            await pip.wait()
+            raise
+        if pip.returncode:
+            shutil.rmtree(home)
+            # pip's output can show the node's package index and its password, so it stays here.
+            (folder / "pip.log").write_bytes(output)
+            return Environment(
+                problem=f"ModuleNotFoundError: {node} could not install "
+                f"{bounded(listing(requirements), 1000)}. Its operator can read why in "
+                f"{folder.name}/pip.log."
+            )
+        done.write_text("\n".join(requirements))
+    return Environment(str(python))

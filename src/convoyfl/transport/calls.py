@@ -1,0 +1,99 @@
+"""The Director's calls, who may make them, and how errors cross."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import msgspec
+
+from convoyfl import limits
+from convoyfl import messages as m
+from convoyfl.errors import ConvoyError, NameInUse, StorageError, UnknownRun, Unreachable
+
+SERVICE = "convoyfl.Director"
+SITE, USER, INVITED = ("envoy",), ("user", "admin"), ("invited",)
+
+_KEEPALIVE_MS = 10_000
+
+# Both ends take their keepalive from here, or the server would drop clients for pinging.
+_SHARED_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+CLIENT_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
+    # A ping queues behind bulk bytes on a slow link. Our own heartbeats are what notices silence.
+    ("grpc.keepalive_timeout_ms", 600_000),
+    ("grpc.http2.ping_timeout_ms", 600_000),
+    ("grpc.use_local_subchannel_pool", 1),  # each channel is a connection of its own
+    ("grpc.enable_retries", 0),
+]
+SERVER_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.http2.min_ping_interval_without_data_ms", _KEEPALIVE_MS // 2),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_time_ms", 300_000),  # frees what clients that vanished leave behind
+    ("grpc.keepalive_timeout_ms", 600_000),
+    ("grpc.http2.ping_timeout_ms", 600_000),
+    ("grpc.so_reuseport", 0),  # or a second Director would silently share the port
+    # A thousand Envoys reconnect at once after a restart.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
+]
+
+# The first match decides, in both directions.
+ERRORS: list[tuple[type[Exception], grpc.StatusCode]] = [
+    (PermissionError, grpc.StatusCode.PERMISSION_DENIED),
+    (UnknownRun, grpc.StatusCode.NOT_FOUND),
+    (NameInUse, grpc.StatusCode.ALREADY_EXISTS),
+    (StorageError, grpc.StatusCode.DATA_LOSS),
+    (Unreachable, grpc.StatusCode.ABORTED),
+    (ValueError, grpc.StatusCode.INVALID_ARGUMENT),
+    (ConvoyError, grpc.StatusCode.FAILED_PRECONDITION),
+]
+
+
+@dataclass(frozen=True)
+class Call:
+    """`read_request` and `read_reply` decode the first message; bulk calls go on with raw bytes."""
+
+    name: str
+    roles: tuple[str, ...]
+    read_request: Callable[[bytes], Any]
+    read_reply: Callable[[bytes], Any]
+
+    @property
+    def path(self) -> str:
+        return f"/{SERVICE}/{self.name}"
+
+
+ALL: list[Call] = []
+
+
+def _call(name: str, roles: tuple[str, ...], request: Any, reply: Any) -> Call:
+    decoders = (msgspec.msgpack.Decoder(kind).decode for kind in (request, reply))
+    ALL.append(Call(name, roles, *decoders))
+    return ALL[-1]
+
+
+GET_TASKS = _call("get_tasks", SITE, m.Heartbeat, m.Orders)
+SEND_TASK_RESULTS = _call("send_task_results", SITE, m.TaskResult | m.Output, m.Empty)
+GET_EXPERIMENT = _call("get_experiment", SITE, m.Invitation, m.Experiment)
+GET_BLOBS = _call("get_blobs", SITE, m.Fetch, m.Empty)
+PUT_BLOBS = _call("put_blobs", SITE + USER, m.Offer, m.Wanted)
+SUBMIT = _call("submit", USER, m.Submission, m.RunInfo)
+RESUME = _call("resume", USER, m.Resumption, m.Event)
+STOP = _call("stop", USER, m.RunQuery, m.RunInfo)
+SKIP = _call("skip", USER, m.RunQuery, m.RunInfo)
+DELETE = _call("delete", USER, m.RunQuery, m.Empty)
+GET_RUN = _call("get_run", USER, m.RunQuery, m.Progress)
+WATCH_RUN = _call("watch_run", USER, m.RunQuery, m.Progress)
+GET_FLOW_STATE = _call("get_flow_state", USER, m.RunQuery, m.FlowState)
+GET_RESULTS = _call("get_results", USER, m.RunQuery, m.OwnResults)
+LIST_RUNS = _call("list_runs", USER, m.Empty, list[m.RunInfo])
+GET_FEDERATION = _call("get_federation", USER, m.Empty, m.FederationInfo)
+ENROL = _call("enrol", INVITED, m.Certificate, m.Certificate)
+RENEW = _call("renew", SITE + USER, m.Certificate, m.Certificate)

@@ -1,0 +1,153 @@
+"""The federation's own certificate authority. A subject's CN is a name, and its OU a role."""
+
+import hashlib
+import ipaddress
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+LIFETIME = timedelta(days=365)
+_AUTHORITY_LIFETIME = timedelta(days=30 * 365)
+_CLOCK_SLACK = timedelta(hours=24)
+_PEM = serialization.Encoding.PEM
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    role: str
+    key: str  # the fingerprint of the public key, which renewal does not change
+    expires: datetime
+    renew_from: datetime
+    other_names: tuple[str, ...]
+
+
+def read(certificate: bytes) -> Subject:
+    parsed = x509.load_pem_x509_certificate(certificate)
+
+    def field(oid: x509.ObjectIdentifier) -> str:
+        return next((str(each.value) for each in parsed.subject.get_attributes_for_oid(oid)), "")
+
+    extensions = [
+        e.value for e in parsed.extensions if isinstance(e.value, x509.SubjectAlternativeName)
+    ]
+    expires = parsed.not_valid_after_utc
+    return Subject(
+        field(NameOID.COMMON_NAME),
+        field(NameOID.ORGANIZATIONAL_UNIT_NAME),
+        _fingerprint(parsed),
+        expires,
+        expires - (expires - parsed.not_valid_before_utc) / 2,
+        tuple(name for each in extensions for name in each.get_values_for_type(x509.DNSName)),
+    )
+
+
+def new_key() -> bytes:
+    key = ec.generate_private_key(ec.SECP256R1())
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def signing_request(key: bytes) -> bytes:
+    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
+    return builder.sign(_private(key), hashes.SHA256()).public_bytes(_PEM)
+
+
+def belongs_to(certificate: bytes, key: bytes) -> bool:
+    public = serialization.load_pem_private_key(key, None).public_key()
+    return public == x509.load_pem_x509_certificate(certificate).public_key()
+
+
+def is_signed_by(chain: bytes, roots: bytes) -> bool:
+    top = x509.load_pem_x509_certificates(chain)[-1]
+    for root in x509.load_pem_x509_certificates(roots):
+        with suppress(ValueError, TypeError, InvalidSignature):
+            top.verify_directly_issued_by(root)
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class Authority:
+    certificate: bytes
+    key: bytes
+
+    @classmethod
+    def create(cls) -> "Authority":
+        key = new_key()
+        public = _private(key).public_key()
+        tag = x509.SubjectKeyIdentifier.from_public_key(public).digest.hex()[:12]
+        name = _name(f"convoyfl {tag}", "authority")
+        usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+        builder = (
+            _builder(name, public, _AUTHORITY_LIFETIME)
+            .issuer_name(name)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(usage, critical=True)
+        )
+        return cls(builder.sign(_private(key), hashes.SHA256()).public_bytes(_PEM), key)
+
+    def issue(
+        self, request: bytes, name: str, role: str, lifetime: timedelta = LIFETIME, host: str = ""
+    ) -> bytes:
+        """Sign the request's key. Only with `host` can the certificate serve."""
+        parsed = x509.load_pem_x509_csr(request)
+        public = parsed.public_key()
+        if not parsed.is_signature_valid or not isinstance(public, ec.EllipticCurvePublicKey):
+            raise ValueError("The signing request is not valid.")
+        signer = _private(self.key)
+        purpose = ExtendedKeyUsageOID.SERVER_AUTH if host else ExtendedKeyUsageOID.CLIENT_AUTH
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+        builder = (
+            _builder(_name(name, role), public, lifetime)
+            .issuer_name(x509.load_pem_x509_certificate(self.certificate).subject)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
+            .add_extension(issuer, critical=False)
+        )
+        if host:
+            builder = builder.add_extension(x509.SubjectAlternativeName([_host(host)]), False)
+        return builder.sign(signer, hashes.SHA256()).public_bytes(_PEM)
+
+
+def _builder(
+    subject: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _CLOCK_SLACK)
+        .not_valid_after(now + lifetime)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )
+
+
+def _name(name: str, role: str) -> x509.Name:
+    fields = (NameOID.ORGANIZATIONAL_UNIT_NAME, role), (NameOID.COMMON_NAME, name)
+    return x509.Name([x509.NameAttribute(oid, value) for oid, value in fields])
+
+
+def _host(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host.encode("idna").decode())
+
+
+def _private(key: bytes) -> ec.EllipticCurvePrivateKey:
+    private = serialization.load_pem_private_key(key, None)
+    assert isinstance(private, ec.EllipticCurvePrivateKey)
+    return private
+
+
+def _fingerprint(certificate: x509.Certificate) -> str:
+    form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    return hashlib.sha256(certificate.public_key().public_bytes(*form)).hexdigest()

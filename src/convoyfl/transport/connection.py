@@ -1,0 +1,155 @@
+"""A connection to the Director, as Envoys and users make it."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+import msgspec
+from grpc import aio
+
+from convoyfl.errors import ConvoyError, Unreachable
+from convoyfl.messages import Certificate, encode
+from convoyfl.store.folder import write_private
+from convoyfl.text import duration, printable
+from convoyfl.transport import calls, certificates
+from convoyfl.transport.calls import Call
+from convoyfl.transport.diagnosis import diagnose
+from convoyfl.transport.identity import CERTIFICATE, Credentials, Identity
+from convoyfl.version import PROTOCOL, __version__
+
+
+class Backoff:
+    """Pauses that double up to a cap, with jitter so that sites do not return all at once."""
+
+    def __init__(self, cap: Callable[[], float]) -> None:
+        self._cap = cap
+        self._next = 0.05
+
+    async def pause(self) -> None:
+        self._next = min(self._next * 2, self._cap())
+        await asyncio.sleep(self._next * random.SystemRandom().uniform(0.5, 1))
+
+
+class Stream:
+    """One call. Every call is a stream in both directions; a simple one has one message in each."""
+
+    def __init__(self, call: Call, rpc: Any, connection: "Connection") -> None:
+        self._call = call
+        self._rpc = rpc
+        self._connection = connection
+
+    async def send(self, message: object) -> None:
+        await self.send_bytes(encode(message))
+
+    async def send_bytes(self, data: bytes) -> None:
+        try:
+            await self._rpc.write(data)
+        except (aio.AioRpcError, asyncio.InvalidStateError):
+            raise await self._why_ended() from None
+
+    async def receive(self, timeout: float | None) -> Any:
+        try:
+            return self._call.read_reply(await self.receive_bytes(timeout))
+        except msgspec.DecodeError as error:
+            raise ConvoyError(
+                f"The Director's reply to {self._call.name} is malformed: {error}"
+            ) from None
+
+    async def receive_bytes(self, timeout: float | None) -> bytes:
+        try:
+            async with asyncio.timeout(timeout):
+                data = await self._rpc.read()
+        except TimeoutError:
+            raise self._connection.unreachable(
+                f"it was silent for {duration(timeout or 0)}"
+            ) from None
+        except aio.AioRpcError:
+            data = aio.EOF
+        if not isinstance(data, bytes):
+            raise await self._why_ended()
+        return data
+
+    async def _why_ended(self) -> Exception:
+        code, details = await self._rpc.code(), printable(await self._rpc.details() or "")
+        for kind, known in calls.ERRORS:
+            if code is known:
+                return kind(details)
+        if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return ValueError("A message to or from the Director is over the limit of 64 MiB.")
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return ConvoyError(
+                f"What listens at {self._connection.identity.address} is no Director."
+            )
+        return self._connection.unreachable("the connection broke")
+
+
+class Connection:
+    def __init__(self, identity: Identity, channel: aio.Channel) -> None:
+        self.identity = identity
+        self._channel = channel
+        self._metadata = (
+            ("convoy-protocol", str(PROTOCOL)),
+            ("convoy-version", __version__),
+            ("convoy-name", quote(identity.name)),
+        )
+
+    @asynccontextmanager
+    async def open(self, call: Call) -> AsyncIterator[Stream]:
+        rpc: Any = self._channel.stream_stream(call.path)(metadata=self._metadata)
+        try:
+            yield Stream(call, rpc, self)
+        finally:
+            rpc.cancel()
+
+    async def ask(self, call: Call, request: object, timeout: float | None = 60) -> Any:
+        async with self.open(call) as stream:
+            await stream.send(request)
+            return await stream.receive(timeout)
+
+    def unreachable(self, cause: str) -> Unreachable:
+        return Unreachable(f"The Director at {self.identity.address} cannot be reached: {cause}.")
+
+    async def renew_certificate(self) -> None:
+        """Get a fresh certificate once half of this one's life has passed."""
+        identity, old = self.identity, self.identity.credentials
+        if (
+            identity.folder
+            and old
+            and certificates.read(old.certificate).renew_from < datetime.now(UTC)
+        ):
+            request = Certificate(certificates.signing_request(old.key))
+            new = (await self.ask(calls.RENEW, request)).pem
+            identity.credentials = Credentials(old.root, old.key, new)
+            with suppress(OSError):  # a read-only folder: this process still has the new one
+                write_private(identity.folder / CERTIFICATE, new)
+
+
+@asynccontextmanager
+async def connect(identity: Identity, timeout: float) -> AsyncIterator[Connection]:
+    """A new connection. Raises `Unreachable`, naming the cause, rather than trying again."""
+    if own := identity.credentials:
+        secrets = grpc.ssl_channel_credentials(own.root, own.key, own.certificate)
+        channel = aio.secure_channel(identity.address, secrets, calls.CLIENT_OPTIONS)
+    else:
+        channel = aio.insecure_channel(identity.address, calls.CLIENT_OPTIONS)
+    try:
+        connection = Connection(identity, channel)
+        try:
+            async with asyncio.timeout(timeout):
+                while (state := channel.get_state(try_to_connect=True)) in _ON_ITS_WAY:
+                    await channel.wait_for_state_change(state)
+        except TimeoutError:
+            raise connection.unreachable("it does not answer") from None
+        if state is not grpc.ChannelConnectivity.READY:
+            raise await asyncio.to_thread(diagnose, identity, min(timeout, 1))
+        yield connection
+    finally:
+        await channel.close()
+
+
+_ON_ITS_WAY = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)

@@ -1,0 +1,59 @@
+"""Turns an invitation into an identity."""
+
+from pathlib import Path
+
+import msgspec
+
+from convoyfl.errors import ConvoyError
+from convoyfl.messages import Certificate
+from convoyfl.store.folder import make_private, write_private
+from convoyfl.transport import calls, certificates
+from convoyfl.transport.connection import connect
+from convoyfl.transport.identity import (
+    CARD,
+    CERTIFICATE,
+    KEY,
+    ROOT,
+    Card,
+    Credentials,
+    Identity,
+    InvitationFile,
+)
+
+
+async def join(invitation_path: Path, folder: Path) -> Card:
+    """The key is made in `folder` and stays there. Safe to repeat after a lost reply."""
+    try:
+        text = invitation_path.read_text("utf-8-sig")
+        invitation = msgspec.json.decode(text, type=InvitationFile)
+        certificates.read(invitation.certificate.encode())
+    except OSError as error:
+        raise ConvoyError(f"{invitation_path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise ConvoyError(
+            f"{invitation_path} is not an invitation as `convoy director invite` wrote it "
+            f"({error}). Ask for the file again."
+        ) from None
+    card, root = invitation.card, invitation.root.encode()
+    if (folder / "authority-key.pem").exists():
+        raise ConvoyError(f"{folder} belongs to a Director. Join with a folder of your own.")
+    if (folder / CARD).exists():
+        current = Identity.load(folder)
+        if current.name != card.name or (folder / ROOT).read_bytes() != root:
+            raise ConvoyError(
+                f"{folder} already holds the identity of {current.name}. Use another."
+            )
+    make_private(folder)
+    # An identity that is being replaced stays whole until the Director has accepted the new key.
+    next_key = folder / f"next-{KEY}"
+    if not next_key.exists():
+        write_private(next_key, certificates.new_key())
+    request = Certificate(certificates.signing_request(next_key.read_bytes()))
+    borrowed = Credentials(root, invitation.key.encode(), invitation.certificate.encode())
+    async with connect(Identity(card.address, card.name, borrowed), timeout=20) as connection:
+        issued = await connection.ask(calls.ENROL, request)
+    write_private(folder / ROOT, root)
+    write_private(folder / CERTIFICATE, issued.pem)
+    next_key.replace(folder / KEY)
+    write_private(folder / CARD, msgspec.json.format(msgspec.json.encode(card)))
+    return card

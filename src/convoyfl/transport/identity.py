@@ -1,0 +1,113 @@
+"""Who a site or user is, and where its Director listens."""
+
+import ipaddress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from convoyfl.errors import ConvoyError
+from convoyfl.transport import certificates
+
+ROOT, KEY, CERTIFICATE, CARD = "ca.pem", "key.pem", "certificate.pem", "identity.json"
+
+
+class Card(Struct, frozen=True):
+    address: str
+    name: str
+    role: str
+
+
+class InvitationFile(Struct, frozen=True):
+    """Holds a short-lived certificate whose one use is to ask for a lasting one."""
+
+    card: Card
+    root: str
+    key: str
+    certificate: str
+
+
+@dataclass(frozen=True)
+class Credentials:
+    root: bytes
+    key: bytes
+    certificate: bytes
+
+    @classmethod
+    def read(cls, root: Path, key: Path, certificate: Path) -> "Credentials":
+        try:
+            found = cls(root.read_bytes(), key.read_bytes(), certificate.read_bytes())
+            certificates.read(found.root)
+            matches = certificates.belongs_to(found.certificate, found.key)
+        except OSError as error:
+            raise ConvoyError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        except (ValueError, TypeError):
+            raise ConvoyError(
+                f"{root} and {certificate} must be PEM certificates, and {key} a PEM key with no "
+                "password. One of them is not."
+            ) from None
+        if not matches:
+            raise ConvoyError(f"{key} is not the key of {certificate}. Give a matching pair.")
+        return found
+
+
+@dataclass
+class Identity:
+    address: str
+    name: str
+    credentials: Credentials | None  # None for plaintext
+    folder: Path | None = None  # where a renewed certificate goes, if our own authority issued it
+    role: str = ""
+
+    def __post_init__(self) -> None:
+        host = split_address(self.address)[0]
+        if self.credentials is None:
+            require_loopback(host)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Identity":
+        folder = folder.expanduser().absolute()
+        try:
+            card = msgspec.json.decode((folder / CARD).read_bytes(), type=Card)
+        except (OSError, msgspec.DecodeError):
+            raise ConvoyError(
+                f"{folder} holds no identity. Ask the Director's operator for an invitation, and "
+                f"run: convoy join INVITATION {folder}"
+            ) from None
+        credentials = Credentials.read(folder / ROOT, folder / KEY, folder / CERTIFICATE)
+        return cls(card.address, card.name, credentials, folder, card.role)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    bare = host.strip("[]")
+    if (
+        not bare
+        or "/" in host
+        or not port.isdecimal()
+        or int(port) > 65535
+        or (":" in bare == host)
+    ):
+        raise ValueError(f"An address is HOST:PORT, such as fl.example.org:50051, not {address!r}.")
+    return bare, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_loopback(host: str) -> None:
+    if not is_loopback(host):
+        raise ValueError(
+            f"Without TLS anyone who can reach {host} could read the models and run code at the "
+            "sites, so that is allowed only on localhost. Use certificates: `convoy director "
+            "init` makes them."
+        )

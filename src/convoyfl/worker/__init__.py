@@ -1,0 +1,1 @@
+"""The child process in which a run's steps execute: an Aggregator or a Collaborator."""

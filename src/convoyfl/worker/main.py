@@ -1,0 +1,80 @@
+"""The worker's loop: take a job, do it, reply, and end at the first failure."""
+
+import faulthandler
+import io
+import os
+import resource
+import socket
+import sys
+from contextlib import suppress
+
+import msgspec
+
+from convoyfl import jobs
+from convoyfl.jobs import Advance, Job, Ready, Reply, Setup
+from convoyfl.messages import encode, heartbeat_period
+from convoyfl.worker.pulse import Pulse
+from convoyfl.worker.reporting import failure_from
+from convoyfl.worker.roles import AggregatorRole, CollaboratorRole
+
+_decode_job = msgspec.msgpack.Decoder(Job).decode
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._reader = self._socket.makefile("rb")
+        self._pid = os.getpid()
+
+    def receive(self) -> Job | None:
+        try:
+            header = self._reader.read(jobs.FRAME.size)
+        except ConnectionError:
+            return None
+        return _decode_job(self._reader.read(*jobs.FRAME.unpack(header))) if header else None
+
+    def send(self, reply: Reply) -> None:
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with suppress(ValueError, OSError, AttributeError):  # a step may have closed it
+                stream.flush()  # type: ignore[union-attr]
+        if os.getpid() != self._pid:  # a step forked, and its child ran on into our code
+            os._exit(0)
+        body = encode(reply)
+        self._socket.sendall(jobs.FRAME.pack(len(body)) + body)
+
+
+def serve(channel_descriptor: int, pulse_descriptor: int, stack_descriptor: int) -> None:
+    _prepare_process(stack_descriptor)
+    channel, pulse = Channel(channel_descriptor), Pulse(pulse_descriptor)
+    setup = channel.receive()
+    if not isinstance(setup, Setup):
+        return
+    pulse.start(heartbeat_period(setup.experiment.rules.lost_after))
+    try:
+        role = (CollaboratorRole if setup.site else AggregatorRole)(setup, pulse)
+        channel.send(Ready(role.notices()))
+        while job := channel.receive():
+            if isinstance(role, AggregatorRole) and isinstance(job, Advance):
+                reply: Reply = role.advance(job)
+            elif isinstance(role, CollaboratorRole) and isinstance(job, jobs.Work):
+                reply = role.work(job.task)
+            pulse.enter(None)
+            channel.send(reply)
+    except BaseException as error:
+        channel.send(failure_from(error, setup, pulse.step))
+
+
+def _prepare_process(stack_descriptor: int) -> None:
+    del sys.argv[1:]
+    faulthandler.enable(stack_descriptor)
+    faulthandler.register(jobs.DUMP_SIGNAL, stack_descriptor)
+    # A core file would put private data wherever the system keeps those.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Each mapped blob holds a descriptor, and a join maps every site's.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)

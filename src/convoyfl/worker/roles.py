@@ -1,0 +1,177 @@
+"""The Aggregator and the Collaborator: decode, run steps, encode."""
+
+import functools
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from convoyfl.bundle.load import differing_numbers, install, vocabulary_of
+from convoyfl.codec.buffers import Shelf
+from convoyfl.codec.decoder import load
+from convoyfl.codec.encoder import pack
+from convoyfl.codec.guard import Guard
+from convoyfl.codec.refusal import Refused
+from convoyfl.codec.vocabulary import dotted
+from convoyfl.errors import AGGREGATOR
+from convoyfl.flow.analysis import leads_to_positional_join
+from convoyfl.flow.sides import AggregatorSide, Inputs, SiteSide, agreed_join
+from convoyfl.flow.spec import RuntimeView, blank
+from convoyfl.flow.transitions import filtered_out, is_public
+from convoyfl.jobs import (
+    Advance,
+    Cursor,
+    FanOut,
+    Setup,
+    SiteInput,
+    StepDone,
+    TaskDone,
+    site_folder,
+)
+from convoyfl.messages import Packed, Task
+from convoyfl.text import nearest
+from convoyfl.worker.own_state import OwnStateKeeper
+from convoyfl.worker.pulse import Pulse
+from convoyfl.worker.reporting import BadInput
+from convoyfl.worker.sources import participant_from
+
+
+class _Role:
+    def __init__(self, setup: Setup, pulse: Pulse) -> None:
+        experiment, bundle = setup.experiment, setup.experiment.bundle
+        self._setup = setup
+        self._pulse = pulse
+        self._shelf = Shelf(Path(setup.blobs))
+        self._vocabulary = vocabulary_of(bundle, experiment.trusted_types)
+        self._class = install(bundle, Path(os.environ["TMPDIR"], "source"))
+        self._runtime = RuntimeView(experiment.sites)
+        self._guard = Guard([setup.site_rule, experiment.type_rule], bundle.main)
+        participant = participant_from(setup.private, setup.site or AGGREGATOR, bundle)
+        self._own = OwnStateKeeper(
+            participant.load_private_attributes, setup.own, self._shelf, self._vocabulary
+        )
+        self._flow = blank(self._class, self._runtime, self._own.attributes)
+        self._own.attributes = {}
+
+    def notices(self) -> list[str]:
+        node = self._setup.site or "the aggregator"
+        return [
+            f"{name} is computed at the top level, and comes out differently at {node}"
+            + (" than " if self._setup.safe_errors else f": {ours}, and not ")
+            + f"{theirs} as it did for you. If it should be the same, make it a flow attribute."
+            for name, theirs, ours in differing_numbers(self._setup.experiment.bundle)
+        ]
+
+    def _load(self, packed: Packed, first: Path | None = None) -> dict[str, Any]:
+        return load(packed, self._shelf, self._vocabulary, first)
+
+    def _pack(self, values: dict[str, Any], guard: Guard) -> Packed:
+        return pack(values, self._shelf, self._vocabulary, guard)
+
+
+class CollaboratorRole(_Role):
+    def __init__(self, setup: Setup, pulse: Pulse) -> None:
+        super().__init__(setup, pulse)
+        self._flow.input = setup.site or ""
+        self._side = SiteSide(self._flow, self._own.private, pulse.enter)
+
+    def work(self, task: Task) -> TaskDone:
+        side = self._side
+        self._receive(task)
+        started = time.monotonic()
+        join = side.run(task.step)
+        seconds = time.monotonic() - started
+        self._pulse.finish()
+        self._guard.protect(side.private)
+        public = side.public()
+        state = self._pack(public, self._guard)
+        own = self._own.save(vars(self._flow), [])
+        self._shelf.release()
+        attributes = {name: dotted(type(value)) for name, value in public.items()}
+        return TaskDone(join, state, own, side.take_metrics(), seconds, attributes)
+
+    def _receive(self, task: Task) -> None:
+        sent = self._load(task.state)
+        self._own.require_whole(
+            lambda name: name in sent or bool(filtered_out([name], task.filter))
+        )
+        if task.seed:
+            vars(self._flow).update(self._load(task.seed))
+        self._side.receive(sent, task.filter)
+        self._shelf.settle()
+
+
+class AggregatorRole(_Role):
+    def __init__(self, setup: Setup, pulse: Pulse) -> None:
+        super().__init__(setup, pulse)
+        self._own.require_whole()
+        self._side = AggregatorSide(self._flow, self._own.private, pulse.enter)
+        self._side.hidden = self._own.hidden
+        self._checkpoint_guard = Guard([], setup.experiment.bundle.main)
+        self._is_positional = functools.cache(
+            lambda step: leads_to_positional_join(self._class, step)
+        )
+
+    def advance(self, job: Advance) -> StepDone:
+        side, step = self._side, None
+        if job.initial:
+            vars(self._flow).update(self._load(job.initial))
+        if job.revise:
+            cursor = self._revise(job)
+            sites = side.sites(cursor, "The resumed round")
+        else:
+            step, inputs = job.cursor.step or "", None
+            if job.inputs is not None:
+                step = agreed_join({each.site: each.join for each in job.inputs})
+                inputs = Inputs(map(self._input, job.inputs), job.absent)
+            self._shelf.settle()
+            cursor, sites = side.step(step, inputs)
+            del inputs
+        self._pulse.finish()
+        fan_out = self._fan_out(cursor, sites) if sites else None
+        checkpoint, left_out = self._checkpoint()
+        own = self._own.save(vars(self._flow), side.hidden)
+        self._shelf.release()
+        return StepDone(step, cursor, checkpoint, left_out, own, fan_out, side.take_metrics())
+
+    def _input(self, given: SiteInput) -> Any:
+        try:
+            attributes = self._load(given.state, site_folder(self._shelf.folder, given.site))
+        except Refused as refused:
+            raise BadInput(given.site, refused) from None
+        public = {name: value for name, value in attributes.items() if is_public(name)}
+        return blank(self._class, self._runtime, public | {"input": given.site})
+
+    def _revise(self, job: Advance) -> Cursor:
+        attributes, added = vars(self._flow), []
+        for update in map(self._load, job.updates):
+            for name in update.keys() - attributes.keys():
+                print(f"update= adds the new attribute {name!r}.{nearest(name, attributes)}")
+                added.append(name)
+            attributes.update(update)
+        withheld = job.cursor.withheld + filtered_out(added, job.cursor.filter)
+        return replace(job.cursor, withheld=withheld)
+
+    def _fan_out(self, cursor: Cursor, sites: list[str]) -> FanOut:
+        self._guard.protect(self._side.private)
+        everyone = cursor.require == "all" or (
+            cursor.require is None and self._is_positional(cursor.step)
+        )
+        required = sites if everyone else list(cursor.require or [])
+        return FanOut(sites, required, self._pack(self._side.broadcast(cursor), self._guard))
+
+    def _checkpoint(self) -> tuple[Packed, list[str]]:
+        """The last known state. An underscore attribute that cannot travel stays at this node."""
+        self._checkpoint_guard.protect(self._side.private)
+        attributes, left_out = dict(vars(self._flow)), list[str]()
+        while True:
+            try:
+                return self._pack(attributes, self._checkpoint_guard), left_out
+            except Refused as refused:
+                name = str(refused.attribute)
+                if is_public(name):
+                    raise
+                del attributes[name]
+                left_out.append(name)
