@@ -1,0 +1,45 @@
+"""What the site's and the user's `export` commands share."""
+
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from convoyfl.errors import ConvoyError
+from convoyfl.messages import Bundle, OwnState, encode
+from convoyfl.store.folder import files_under, make_private
+from convoyfl.text import listing
+
+PICKLE = "private_attributes.pkl"
+
+
+def destination(options: Namespace) -> Path:
+    out: Path = options.out or Path(options.run).absolute()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConvoyError(f"{out} already exists, and was left as it is. Give another --out.")
+    return out
+
+
+def export_private(bundle: Bundle, own: OwnState | None, blobs: Path, out: Path) -> None:
+    make_private(out)
+    if own and own.changed:
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "convoyfl.worker.export",
+            str(blobs),
+            str(out / PICKLE),
+        ]
+        if subprocess.run(command, input=encode((bundle, own)), stdout=sys.stderr).returncode:
+            raise ConvoyError(
+                "The private attributes could not be loaded here; the cause is above."
+            )
+
+
+def summary(own: OwnState | None, out: Path) -> str:
+    names = listing(own.changed, most=50) if own and own.changed else ""
+    private = f"{out / PICKLE} holds {names}" if names else "The steps changed no private attribute"
+    written = len(files_under(out / "files"))
+    files = f"{out / 'files'} holds the {written} that they wrote" if written else "they wrote none"
+    return f"{private}. Files: {files}."

@@ -1,0 +1,189 @@
+"""The commands that set up and run the Director and the Envoys."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+from argparse import Namespace
+from collections.abc import Callable, Coroutine
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from convoyfl.cli.output import show_audit, start_logging
+from convoyfl.errors import AGGREGATOR, ConvoyError
+from convoyfl.settings import ConfigFile, DirectorSettings, EnvoySettings
+from convoyfl.store.folder import make_private
+from convoyfl.text import check_name
+from convoyfl.transport.identity import (
+    Credentials,
+    Identity,
+    is_loopback,
+    join_address,
+    require_loopback,
+    split_address,
+)
+
+_STATE_WITHOUT_DIR = ".convoy"
+
+
+def init(options: Namespace) -> None:
+    from convoyfl.director.members import Home
+
+    Home.create(options.dir, options.address)
+    print(f"Made a Director for {options.address}. Start it: convoy director start {options.dir}")
+
+
+def invite(options: Namespace) -> None:
+    from convoyfl.director.members import Home
+
+    if not options.out.parent.is_dir():
+        raise ConvoyError(f"There is no folder {options.out.parent} to write the invitation in.")
+    Home.open(options.dir).invite(options.name, options.role, options.out, options.hours)
+    print(
+        f"Wrote {options.out}. It works once, for {options.hours:g} hours. Send it to "
+        f"{options.name} as you would a password; they run: convoy join {options.out.name} DIR"
+    )
+
+
+def revoke(options: Namespace) -> None:
+    from convoyfl.director import members
+
+    members.revoke(options.dir, options.name)
+    print(f"{options.name} is revoked.")
+
+
+def audit(options: Namespace) -> None:
+    from convoyfl.director.members import open_journal
+
+    with closing(open_journal(options.dir)) as journal:
+        show_audit(options, journal.audit_trail())
+
+
+def join(options: Namespace) -> None:
+    from convoyfl.transport import enrolment
+
+    card = asyncio.run(enrolment.join(options.file, options.dir))
+    if card.role == "envoy":
+        print(f"Joined as the site {card.name}. Start it: convoy envoy start {options.dir}")
+    else:
+        print(f'Joined as {card.name}. Use it: FederatedRuntime(identity="{options.dir}")')
+
+
+def start_director(options: Namespace) -> None:
+    from convoyfl.director.members import Home
+    from convoyfl.director.server import DirectorPlan, serve
+
+    config = _config(options, "director.yaml", "director.yaml")
+    settings, credentials = config.settings(DirectorSettings), _own_credentials(options, config)
+    trust: Home | Credentials | None = credentials
+    if options.dir:
+        folder = work_root = options.dir
+        trust = Home.open(folder)
+        host, port = split_address(trust.address)
+        host = settings.listen_host or (host if is_loopback(host) else "::")
+    else:
+        work_root = Path.cwd()
+        folder = make_private(work_root / _STATE_WITHOUT_DIR / "director")
+        host, port = settings.listen_host or "localhost", 50051
+        if trust is None:
+            require_loopback(host)
+    listen = join_address(host, settings.listen_port or port)
+    plan = DirectorPlan(
+        folder, work_root, listen, trust, settings, config.private_source(AGGREGATOR)
+    )
+    _run(options, lambda on_ready: serve(plan, on_ready))
+
+
+def start_envoy(options: Namespace) -> None:
+    from convoyfl.envoy.node import EnvoyPlan, serve
+
+    config = _config(options, "envoy.yaml", "envoy_config.yaml")
+    settings, credentials = config.settings(EnvoySettings), _own_credentials(options, config)
+    if options.dir:
+        folder = work_root = options.dir
+        identity = Identity.load(folder)
+        if identity.role != "envoy":
+            raise PermissionError(
+                f"{folder} holds the identity of a user, {identity.name}. An Envoy needs an "
+                "invitation with --role envoy."
+            )
+        if options.envoy_name not in (None, identity.name):
+            options.usage_error(f"the name comes from the certificate, and is {identity.name}")
+        host, port = split_address(identity.address)
+        identity.address = join_address(
+            settings.director_host or host, settings.director_port or port
+        )
+    else:
+        if options.envoy_name is None:
+            options.usage_error("give the DIR that `convoy join` made, or -n NAME")
+        if not (settings.director_host and settings.director_port):
+            raise ConvoyError("The Envoy's settings need director_host and director_port.")
+        address = join_address(settings.director_host, settings.director_port)
+        identity = Identity(address, check_name(options.envoy_name), credentials)
+        work_root = Path.cwd()
+        folder = make_private(work_root / _STATE_WITHOUT_DIR / "envoys" / identity.name)
+    plan = EnvoyPlan(folder, work_root, identity, settings, config.private_source(identity.name))
+    _run(options, lambda on_ready: serve(plan, on_ready))
+
+
+def _config(options: Namespace, in_dir: str, in_start_folder: str) -> ConfigFile:
+    start_logging(options.log_level)
+    default = options.dir / in_dir if options.dir else Path(in_start_folder)
+    if not (options.config or options.dir or default.exists()):
+        options.usage_error("give DIR, or -c FILE")
+    return ConfigFile(options.config or (default if default.exists() else None))
+
+
+def _own_credentials(options: Namespace, config: ConfigFile) -> Credentials | None:
+    flags = options.root_cert_path, options.private_key_path, options.public_cert_path
+    if options.dir:
+        if any(flags) or not options.tls:
+            options.usage_error(
+                "DIR has its own certificates, so leave out either it or the TLS flags"
+            )
+        return None
+    if not options.tls:
+        return None
+    root, key, certificate = (
+        flag or path for flag, path in zip(flags, config.tls_files(), strict=True)
+    )
+    if not (root and key and certificate):
+        options.usage_error(
+            "TLS needs -rc, -pk and -oc. Or give a DIR, or on localhost --disable-tls"
+        )
+    return Credentials.read(root, key, certificate)  # type: ignore[arg-type]
+
+
+def _run(
+    options: Namespace, serve: Callable[[Callable[[], None]], Coroutine[Any, Any, None]]
+) -> None:
+    """Serve until SIGTERM or Ctrl+C, or until the process that gave --parent-fd has gone."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each site holds two connections
+
+    def on_ready() -> None:
+        if options.parent_fd is not None:
+            os.write(options.parent_fd, b"!")
+
+    async def until_stopped() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(serve(on_ready))
+
+        def stop() -> None:
+            if options.parent_fd is not None:
+                loop.remove_reader(options.parent_fd)
+            if not task.cancelling():
+                task.cancel()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop)
+        if options.parent_fd is not None:
+            loop.add_reader(
+                options.parent_fd, stop
+            )  # a pipe's write end wakes when its reader closes
+        with suppress(asyncio.CancelledError):
+            await task
+        logging.getLogger("convoyfl").info("Stopped. Unfinished runs go on at the next start.")
+
+    asyncio.run(until_stopped())

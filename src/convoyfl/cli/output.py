@@ -1,0 +1,55 @@
+"""How commands print, and how long-lived nodes log."""
+
+import json
+import logging
+import sys
+import textwrap
+import time
+from argparse import Namespace
+from collections.abc import Callable
+
+import msgspec
+
+from convoyfl.text import one_line, printable, table
+
+
+def show(options: Namespace, data: object, as_text: Callable[[], str]) -> None:
+    # Through the standard encoder, which escapes every character that could steer a terminal.
+    print(
+        json.dumps(msgspec.to_builtins(data)) if options.json else printable(as_text()), flush=True
+    )
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def quoted(text: str) -> str:
+    """Marks each line of someone else's text, so that none can pass for one of ours."""
+    return textwrap.indent(text, "    | ", lambda _: True)
+
+
+def show_audit(options: Namespace, trail: list[tuple[float, str, str, str]]) -> None:
+    data = [dict(zip(("time", "who", "action", "detail"), row, strict=True)) for row in trail]
+    rows = ((when(moment), *rest) for moment, *rest in trail)
+    show(options, data, lambda: table(["TIME", "WHO", "ACTION", "DETAIL"], rows))
+
+
+class _Format(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = ((key, getattr(record, key, None)) for key in ("run", "round", "site"))
+        context = "".join(f"{key}={value} " for key, value in fields if value is not None)
+        line = one_line(f"{when(record.created)} {record.levelname} {context}{record.getMessage()}")
+        return (
+            f"{line}\n{quoted(printable(self.formatException(record.exc_info)))}"
+            if record.exc_info
+            else line
+        )
+
+
+def start_logging(level: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Format())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("convoyfl").setLevel(level.upper())
+    logging.raiseExceptions = False  # a log on a full disk must not flood it further

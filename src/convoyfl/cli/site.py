@@ -1,0 +1,111 @@
+"""The commands of a site's operator."""
+
+import shutil
+from argparse import Namespace
+from contextlib import closing
+
+from convoyfl.cli import exporting
+from convoyfl.cli.output import quoted, show, show_audit, when
+from convoyfl.envoy.operator import Site
+from convoyfl.text import listing, one_line, size, table
+
+
+def status(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        (run, doing), runs = site.activity(), site.runs()
+
+    def as_text() -> str:
+        rows = (
+            (
+                *(each["run"], each["owner"], (each["source"] or "")[:12], each["state"]),
+                f"{each['results_sent']} ({size(each['bytes_sent'])})",
+                listing(f"{name}: {kind}" for name, kind in each["attributes_sent"].items())
+                or None,
+                listing([*each["private_attributes_kept"], f"{each['files_kept']} files"]),
+            )
+            for each in runs
+        )
+        headings = [
+            "RUN",
+            "OWNER",
+            "SOURCE",
+            "STATE",
+            "RESULTS SENT",
+            "ATTRIBUTES SENT",
+            "KEPT HERE",
+        ]
+        return f"Envoy: {doing}{f' (run {run})' if run else ''}\n\n{table(headings, rows)}"
+
+    show(options, {"envoy": doing, "run": run, "runs": runs}, as_text)
+
+
+def errors(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        found = site.errors(options.run)
+    blocks = (
+        one_line(f"{when(e['time'])}  run {e['run']}, round {e['round']}, step {e['step'] or '-'}")
+        + f"\n{quoted(e['text'])}"
+        for e in found
+    )
+    show(options, found, lambda: "\n\n".join(blocks) or "No errors.")
+
+
+def pending(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        found = site.pending()
+
+    def as_text() -> str:
+        lines = []
+        for each in found:
+            short = each["source"][:12]
+            lines += [
+                one_line(f"Run {each['run']}: {each['flow']} from {each['owner']}, source {short}")
+            ]
+            lines += [quoted(each["text"])]
+            if each["diff"] is not None:
+                lines += ["Changes from the last source that you approved:", quoted(each["diff"])]
+            lines += [f"To decide: convoy envoy approve {options.dir} {short}  (or reject)", ""]
+        return "\n".join(lines).rstrip() or "Nothing awaits approval."
+
+    show(options, found, as_text)
+
+
+def approve(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        print(f"Approved source {site.decide(options.source, 'approved')}.")
+
+
+def reject(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        print(f"Rejected source {site.decide(options.source, 'rejected')}.")
+
+
+def leave(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        print(f"This site has left run {site.leave(options.run)}.")
+
+
+def export(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        bundle, holding = site.results(options.run)
+    own, out = (
+        holding.states[-1][1] if holding and holding.states else None,
+        exporting.destination(options),
+    )
+    exporting.export_private(bundle, own, site.files.blobs(options.run).path, out)
+    if (work := site.files.work(options.run)).is_dir():
+        shutil.copytree(work, out / "files", symlinks=True)
+    if (output := site.files.output(options.run)).exists():
+        shutil.copy(output, out)
+    print(exporting.summary(own, out))
+
+
+def delete(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        site.delete(options.run)
+    print(f"Deleted run {options.run} from this site.")
+
+
+def audit(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        show_audit(options, site.journal.audit_trail())

@@ -1,0 +1,71 @@
+"""`convoy demo`: four hospitals train one model, while a site fails and the Director is killed."""
+
+import importlib.util
+import threading
+import time
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from convoyfl.demo.diagnosis import ROUNDS, Diagnosis
+from convoyfl.errors import ConvoyError
+from convoyfl.flow.participants import Aggregator, Collaborator
+from convoyfl.runtime.handle import Run
+from convoyfl.runtime.progress import say
+from convoyfl.testing import Federation
+
+SITES = ("north", "east", "south", "west")
+
+
+def main(options: Namespace) -> None:
+    if importlib.util.find_spec("sklearn") is None:
+        raise ConvoyError(
+            "The demo uses data that scikit-learn ships. Install convoyfl with its `demo` extra, "
+            "or run: pip install scikit-learn"
+        )
+    started = time.monotonic()
+    held_out, *shares = _split_records(1 + len(SITES))
+    sites = [
+        Collaborator(
+            name, private_attributes=share | {"fails_in_round": 3 if name == "south" else 0}
+        )
+        for name, share in zip(SITES, shares, strict=True)
+    ]
+    say("Starting a Director and four Envoys: separate processes, over mutual TLS.")
+    with Federation(sites, Aggregator(private_attributes=held_out)) as federation:
+        flow = Diagnosis()
+        flow.runtime = federation.runtime()
+        run = flow.run(mode="async")
+        saboteur = threading.Thread(
+            target=_kill_director_halfway, args=(federation, run), daemon=True
+        )
+        saboteur.start()
+        run.wait()
+        saboteur.join()
+    print(
+        f"Accuracy on {len(held_out['labels'])} held-out records: {flow.accuracy:.3f} "
+        f"({run.round} rounds, {time.monotonic() - started:.1f} s)"
+    )
+
+
+def _kill_director_halfway(federation: Federation, run: Run) -> None:
+    for event in run.events():
+        if event.kind == "round_joined" and event.round == ROUNDS // 2:
+            break
+    else:
+        return
+    say("Killing the Director with SIGKILL, and starting it again.")
+    federation.director.kill()
+    federation.director.start()
+
+
+def _split_records(parts: int) -> list[dict[str, Any]]:
+    """The Wisconsin diagnostic breast cancer records (Wolberg, Street and Mangasarian)."""
+    from sklearn.datasets import load_breast_cancer
+
+    features, labels = load_breast_cancer(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(labels))
+    return [
+        {"records": features[rows], "labels": labels[rows]} for rows in np.array_split(order, parts)
+    ]

@@ -1,0 +1,1 @@
+"""The Director: the one long-lived process that sites and users dial."""

@@ -1,0 +1,244 @@
+"""The shell around the Director's core: it records each decision, and then acts on it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from convoyfl.core.director import DirectorCore
+from convoyfl.core.health import AwakeClock
+from convoyfl.core.state import Dismiss, Drive, Record, RunState, Save, Send
+from convoyfl.core.waits import describe
+from convoyfl.director.files import RunFiles
+from convoyfl.director.journal import Journal
+from convoyfl.director.ledger import Ledger
+from convoyfl.errors import AGGREGATOR, Failure, StorageError
+from convoyfl.jobs import Advance, Failed, PrivateSource, Ready, Setup, StepDone
+from convoyfl.messages import ENDED, Event, Orders, RunInfo, files_of
+from convoyfl.settings import DirectorSettings
+from convoyfl.store import crashpoints
+from convoyfl.supervisor import environment
+from convoyfl.supervisor.process import Place, Worker, outlast, supervised, supervision_failure
+from convoyfl.text import bounded
+
+_TICK = 0.1  # for deadlines only: no round waits for a tick
+_LAZY_COMMIT = 0.05  # for decisions that nothing depends on yet
+
+
+class Hub:
+    def __init__(
+        self, journal: Journal, files: RunFiles, settings: DirectorSettings, private: PrivateSource
+    ) -> None:
+        self._clock = AwakeClock(time.monotonic(), longest_gap=3 * _TICK)
+        self.core = DirectorCore(self.now(), 2 * settings.envoy_health_check_period)
+        self.journal = journal
+        self.files = files
+        self.ledger = Ledger(journal, self.describe)
+        self.outboxes: dict[str, Callable[[Orders], None]] = {}
+        self.supervisors: dict[str, asyncio.Task[None]] = {}  # until each has cleaned up
+        self._settings = settings
+        self._private = private
+        self._workers: dict[str, Worker | None] = {}
+        self._lazy_commit: asyncio.TimerHandle | None = None
+
+    def now(self) -> float:
+        return self._clock.at(time.monotonic())
+
+    def describe(self, state: RunState) -> RunInfo:
+        return describe(self.core, state, self.now())
+
+    def state_of(self, run: str) -> RunState | None:
+        return self.core.find(run) or self.ledger.run(run)
+
+    def recover(self) -> None:
+        self.files.sweep_at_start(self.journal.run)
+        self.journal.hold_reserve()
+        runs = self.journal.unfinished_runs()
+        for state in runs:
+            self.note(state, "notice", "The Director restarted, and the run goes on.")
+        self.core.recover(runs, self.now())
+        self.act()
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            self.core.tick(self.now())
+            self.act()
+
+    async def close(self) -> None:
+        """Leaves the runs as they are in the journal, to go on after the next start."""
+        self.commit()
+        self._workers.clear()
+        for task in self.supervisors.values():
+            task.cancel()
+        await asyncio.gather(*self.supervisors.values(), return_exceptions=True)
+
+    def note(self, state: RunState, kind: str, text: str, site: str = AGGREGATOR) -> None:
+        self.ledger.record(Record(state.id, Event(kind, state.current_round, text, site)))
+        self._commit_soon()
+
+    def storage_failed(self, run: str, error: Exception) -> None:
+        self.journal.spend_reserve()
+        if state := self.core.find(run):
+            failure = Failure(AGGREGATOR, "storage", None, state.current_round, str(error))
+            self.core.fail(run, failure, self.now())
+            self.act()
+
+    def act(self, stepped: RunState | None = None) -> None:
+        """Carry out the core's commands. `stepped` is a run whose Aggregator has just gone idle."""
+        actions = self._record_commands()
+        if not actions and not stepped:
+            self._commit_soon()
+            return
+        # Committed first: a site drops its older states, and we our older files, on these orders.
+        if error := self._try_commit():
+            actions = self._fail_unsaved_runs(error, actions)
+        elif stepped:
+            self.files.sweep_aggregator(stepped)
+        for action in actions:
+            if isinstance(action, Send):
+                if outbox := self.outboxes.get(action.site):
+                    outbox(action.orders)
+            elif isinstance(action, Drive):
+                self._drive(action.run, action.job)
+            else:
+                self._dismiss(action.run)
+
+    def commit(self) -> None:
+        if self.ledger.is_behind and (error := self._try_commit()):
+            for action in self._fail_unsaved_runs(error, []):
+                if isinstance(action, Dismiss):
+                    self._dismiss(action.run)
+
+    def _record_commands(self) -> list[Send | Drive | Dismiss]:
+        actions: list[Send | Drive | Dismiss] = []
+        for command in self.core.take_commands():
+            if isinstance(command, Save):
+                self.ledger.unsaved[command.run.id] = command.run
+            elif isinstance(command, Record):
+                self.ledger.record(command)
+            else:
+                actions.append(command)
+        return actions
+
+    def _try_commit(self) -> StorageError | None:
+        if self._lazy_commit:
+            self._lazy_commit.cancel()
+            self._lazy_commit = None
+        try:
+            self.ledger.commit()
+        except StorageError as error:
+            return error
+        return None
+
+    def _commit_soon(self) -> None:
+        if self.ledger.is_behind and self._lazy_commit is None:
+            self._lazy_commit = asyncio.get_running_loop().call_later(_LAZY_COMMIT, self.commit)
+
+    def _fail_unsaved_runs(
+        self, error: StorageError, actions: list[Send | Drive | Dismiss]
+    ) -> list[Send | Drive | Dismiss]:
+        """End the runs whose decisions could not be recorded. Returns what is still safe to do."""
+        self.journal.spend_reserve()
+        while live := [state for run in self.ledger.unsaved if (state := self.core.find(run))]:
+            for state in live:
+                failure = Failure(AGGREGATOR, "storage", None, state.current_round, str(error))
+                self.core.fail(state.id, failure, self.now())
+            actions = actions + self._record_commands()
+        recorded = self._try_commit() is None
+
+        def is_safe(action: Send | Drive | Dismiss) -> bool:
+            if not isinstance(action, Send):
+                return isinstance(action, Dismiss) or action.run.id in self.core.active
+            task = action.orders.task
+            return (not task or task.run in self.core.active) and (
+                recorded or not action.orders.settled
+            )
+
+        return list(filter(is_safe, actions))
+
+    # The Aggregators
+
+    def _drive(self, state: RunState, job: Advance) -> None:
+        if worker := self._workers.get(state.id):
+            worker.send(job)
+        else:
+            self._workers[state.id] = None
+            self._follow_with(state.id, lambda: self._supervise(state, job))
+
+    def _dismiss(self, state: RunState) -> None:
+        if state.id in self._workers:
+            del self._workers[state.id]
+            self.supervisors[state.id].cancel()
+        if state.status in ENDED:
+            self._follow_with(state.id, lambda: self._tidy(state.id))
+
+    def _follow_with(self, run: str, work: Callable[[], Awaitable[None]]) -> None:
+        """A run has one coroutine at a time, so two workers never share its folder."""
+        before = self.supervisors.get(run)
+
+        async def in_turn() -> None:
+            await outlast(before)
+            await work()
+
+        def finished(task: asyncio.Task[None]) -> None:
+            if self.supervisors.get(run) is task:
+                del self.supervisors[run]
+
+        self.supervisors[run] = asyncio.create_task(in_turn())
+        self.supervisors[run].add_done_callback(finished)
+
+    async def _tidy(self, run: str) -> None:
+        state = self.state_of(run)
+        if state and state.status in ENDED and run not in self.ledger.unsaved:
+            self.files.tidy(state)
+            with suppress(OSError):
+                self.journal.hold_reserve()
+
+    async def _supervise(self, state: RunState, job: Advance) -> None:
+        try:
+            failed = await self._run_aggregator(state, job)
+        except Exception as error:
+            failed = supervision_failure(error)
+        self._replied(state, failed)
+
+    async def _run_aggregator(self, state: RunState, job: Advance) -> Failed:
+        experiment, blobs = self.ledger.experiment(state.id), self.files.blobs(state.id)
+        blobs.create()
+        found = await environment.prepare(
+            experiment.bundle,
+            "the Director",
+            self._settings.install_requirements,
+            self.files.root / "environments",
+        )
+        for notice in found.notices:
+            self.note(state, "notice", notice)
+        if found.problem and found.cannot_import:
+            return Failed("exception", None, found.problem)
+        setup = Setup(state.id, None, experiment, str(blobs.path), self._private, state.own)
+        place = Place(self.files.root / "workers", self.files.work(state.id), found.python)
+        async with supervised(
+            setup, place, lambda text: self.note(state, "output", text)
+        ) as worker:
+            self._workers[state.id] = worker
+            worker.send(job)
+            while True:
+                reply = await worker.reply()
+                if isinstance(reply, Ready):
+                    for notice in reply.notices:
+                        self.note(state, "notice", bounded(notice))
+                elif isinstance(reply, StepDone):
+                    broadcast = reply.fan_out.state if reply.fan_out else None
+                    crashpoints.reach("director.before_sync")
+                    await blobs.sync(files_of(reply.checkpoint, reply.own.graph, broadcast))
+                    self._replied(state, reply)
+                elif isinstance(reply, Failed):
+                    self._replied(state, reply)
+
+    def _replied(self, state: RunState, reply: StepDone | Failed) -> None:
+        if state.id not in self._workers:
+            return  # dismissed meanwhile
+        if isinstance(reply, Failed) and reply.kind == "storage":
+            self.journal.spend_reserve()
+        self.core.aggregator_replied(state.id, reply, self.now())
+        self.act(state if isinstance(reply, StepDone) else None)

@@ -1,0 +1,122 @@
+"""The core's decisions on their way into the journal. Those that coincide share one commit."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from convoyfl import limits
+from convoyfl.core.state import Record, RunState
+from convoyfl.director.journal import Journal
+from convoyfl.errors import StorageError
+from convoyfl.messages import ENDED, Event, Experiment, RunInfo
+from convoyfl.store import crashpoints
+
+log = logging.getLogger("convoyfl")
+
+_PAGE_BYTES = 2 * limits.MIB
+_QUIET = ("output", "metrics", "step")
+
+
+class Ledger:
+    """Reads see what is not yet committed too, so a full disk cannot hide a failure from users."""
+
+    def __init__(self, journal: Journal, describe: Callable[[RunState], RunInfo]) -> None:
+        self.unsaved: dict[str, RunState] = {}
+        self.commits = 0
+        self._journal = journal
+        self._describe = describe
+        self._events: list[tuple[str, Event]] = []
+        self._added: dict[str, Experiment | None] = {}
+        self._numbers: dict[str, int] = {}
+        self._waiters: dict[str, dict[asyncio.Event, bool]] = {}
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self.unsaved or self._events)
+
+    def add(self, run: str, experiment: Experiment | None) -> None:
+        self._added[run] = experiment or self._added.get(run)
+
+    def record(self, record: Record) -> None:
+        run, event = record.run, record.event
+        if event.kind not in _QUIET:
+            level = logging.WARNING if event.failure else logging.INFO
+            log.log(
+                level, event.sentence, extra={"run": run, "round": event.round, "site": event.site}
+            )
+        if record.keep:
+            number = self._numbers[run] = (
+                self._numbers.get(run) or self._journal.last_event(run)
+            ) + 1
+            self._events.append((run, replace(event, number=number, time=time.time())))
+
+    def commit(self) -> None:
+        """Raises `StorageError` with nothing lost, so it can be tried again."""
+        if not self.is_behind:
+            return
+        touched = {*self.unsaved, *(run for run, _ in self._events)}
+        ended = {run for run, state in self.unsaved.items() if state.status in ENDED}
+        try:
+            crashpoints.reach("director.before_commit")
+            with self._journal.transaction():
+                for run, state in self.unsaved.items():
+                    if run in self._added:
+                        self._journal.add_run(state, self._added[run])
+                    self._journal.save_run(
+                        state, self._describe(state) if state.status in ENDED else None
+                    )
+                self._journal.add_events(self._events)
+            crashpoints.reach("director.after_commit")
+            for run in ended:
+                self._numbers.pop(run, None)
+            self.unsaved, self._events, self._added = {}, [], {}
+        finally:
+            self.commits += 1
+            for run in touched:
+                for waiter, only_end in self._waiters.get(run, {}).items():
+                    if run in ended or not only_end:
+                        waiter.set()
+
+    def run(self, run: str) -> RunState | None:
+        return self.unsaved.get(run) or self._journal.run(run)
+
+    def experiment(self, run: str) -> Experiment:
+        return self._added.get(run) or self._journal.experiment(run)
+
+    def bundle_names(self, run: str) -> tuple[str, list[str]]:
+        """The flow's module and all those shipped, or nothing if the source is lost."""
+        try:
+            bundle = self.experiment(run).bundle
+        except StorageError:
+            return "", []
+        return bundle.main, [module.name for module in bundle.modules]
+
+    def events(self, run: str, after: int, kinds: list[str] | None) -> tuple[list[Event], bool]:
+        events, more = self._journal.events(run, after, kinds, _PAGE_BYTES)
+        if not more:
+            waiting = (
+                event for each, event in self._events if each == run and event.number > after
+            )
+            events += (event for event in waiting if kinds is None or event.kind in kinds)
+        return events, more
+
+    def delete(self, run: str) -> None:
+        self._journal.delete_run(run)
+        self.unsaved.pop(run, None)
+        self._numbers.pop(run, None)
+        self._events = [each for each in self._events if each[0] != run]
+
+    async def changed(self, run: str, timeout: float, only_end: bool = False) -> None:
+        waiter = asyncio.Event()
+        self._waiters.setdefault(run, {})[waiter] = only_end
+        try:
+            await asyncio.wait_for(waiter.wait(), timeout)
+        except TimeoutError:
+            pass
+        finally:
+            del self._waiters[run][waiter]
+            if not self._waiters[run]:
+                del self._waiters[run]

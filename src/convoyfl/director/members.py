@@ -1,0 +1,235 @@
+"""Who belongs to the federation: the Director's authority, its invitations and its register."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import msgspec
+
+from convoyfl.director.journal import Journal
+from convoyfl.errors import ConvoyError
+from convoyfl.store.folder import make_private, operator_name, ring, write_private
+from convoyfl.text import check_name, nearest
+from convoyfl.transport import certificates
+from convoyfl.transport.certificates import Authority, Subject
+from convoyfl.transport.identity import (
+    CARD,
+    ROOT,
+    Card,
+    Credentials,
+    InvitationFile,
+    split_address,
+)
+
+INVITATION_HOURS = 72.0
+
+_AUTHORITY_KEY, _ADDRESS = "authority-key.pem", "address"
+
+
+@dataclass(frozen=True)
+class Home:
+    """A folder that `convoy director init` has made."""
+
+    folder: Path
+    address: str
+    authority: Authority
+
+    @classmethod
+    def create(cls, folder: Path, address: str) -> "Home":
+        host, _ = split_address(address)
+        if host in ("0.0.0.0", "::"):
+            raise ValueError(f"--address is what sites will dial, so give a name and not {host}.")
+        if (folder / _ADDRESS).exists() or (folder / CARD).exists():
+            raise ConvoyError(f"{folder} is already set up, and was left as it is. Use another.")
+        authority = Authority.create()
+        write_private(make_private(folder) / _AUTHORITY_KEY, authority.key)
+        write_private(folder / ROOT, authority.certificate)
+        Journal(folder).close()
+        write_private(folder / _ADDRESS, f"{address}\n".encode())
+        return cls(folder, address, authority)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Home":
+        try:
+            address = (folder / _ADDRESS).read_text().strip()
+            authority = Authority(
+                (folder / ROOT).read_bytes(), (folder / _AUTHORITY_KEY).read_bytes()
+            )
+        except FileNotFoundError:
+            raise ConvoyError(
+                f"{folder} is not a Director's folder. Make one with: "
+                f"convoy director init {folder} --address HOST:PORT"
+            ) from None
+        return cls(folder, address, authority)
+
+    def server_credentials(self) -> Credentials:
+        """Made anew at each start and halfway through each life, and never written down."""
+        key, host = certificates.new_key(), split_address(self.address)[0]
+        request = certificates.signing_request(key)
+        certificate = self.authority.issue(request, "director", "director", host=host)
+        return Credentials(self.authority.certificate, key, certificate)
+
+    def invite(self, name: str, role: str, out: Path, hours: float = INVITATION_HOURS) -> None:
+        check_name(name)
+        if not 0 < hours <= 24 * 365:
+            raise ValueError(f"An invitation lasts from a moment to a year, not {hours} hours.")
+        key = certificates.new_key()
+        request = certificates.signing_request(key)
+        certificate = self.authority.issue(request, name, "invited", timedelta(hours=hours))
+        parts = (pem.decode() for pem in (self.authority.certificate, key, certificate))
+        invitation = InvitationFile(Card(self.address, name, role), *parts)
+        journal = Journal(self.folder)
+        try:
+            with journal.transaction():
+                query = "SELECT role FROM members WHERE name = ? AND NOT revoked"
+                held = journal.execute(query, (name,)).fetchone()
+                if held and (held[0] == "envoy") != (role == "envoy"):
+                    raise ConvoyError(f"{name} is enrolled as {held[0]}. Choose another name.")
+                # Only a name's latest invitation is good.
+                journal.execute(
+                    "DELETE FROM invitations WHERE name = ? AND used_by IS NULL", (name,)
+                )
+                row = certificates.read(certificate).key, name, role
+                journal.execute("INSERT INTO invitations VALUES (?, ?, ?, NULL)", row)
+                journal.audit(operator_name(), "invited", f"{name} as {role}")
+                write_private(out, msgspec.json.format(msgspec.json.encode(invitation)) + b"\n")
+        finally:
+            journal.close()
+
+
+def revoke(folder: Path, name: str) -> None:
+    journal = open_journal(folder)
+    try:
+        with journal.transaction():
+            changed = journal.execute(
+                "UPDATE members SET revoked = 1 WHERE name = ?", (name,)
+            ).rowcount
+            changed += journal.execute("DELETE FROM invitations WHERE name = ?", (name,)).rowcount
+            if not changed:
+                names = [each for (each,) in journal.execute("SELECT name FROM members")]
+                raise ConvoyError(f"Nobody named {name!r} is enrolled.{nearest(name, names)}")
+            journal.audit(operator_name(), "revoked", name)
+    finally:
+        journal.close()
+    ring(folder)
+
+
+def open_journal(folder: Path) -> Journal:
+    if not (folder / "journal.sqlite").exists():
+        Home.open(folder)
+    return Journal(folder)
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    role: str
+    subject: Subject | None
+    version: str
+
+
+class Register:
+    """Decides who a call is from. With no `home`, certificates are from the operator's own CA,
+    or absent: they then name no role, and a name keeps the role in which it first calls."""
+
+    def __init__(self, journal: Journal, home: Home | None, users: list[str] | None) -> None:
+        self.home = home
+        self._journal = journal
+        self._users = users
+        self.reload()
+
+    def reload(self) -> None:
+        rows = self._journal.execute("SELECT name, role, key, revoked FROM members")
+        self._members = {name: (role, key, revoked) for name, role, key, revoked in rows}
+
+    def sites(self) -> list[str]:
+        members = self._members.items()
+        return sorted(name for name, (role, _, gone) in members if role == "envoy" and not gone)
+
+    def identify(
+        self, subject: Subject | None, claimed: str, roles: tuple[str, ...], version: str
+    ) -> Caller:
+        if self.home and subject:
+            caller = Caller(subject.name, subject.role, subject, version)
+        else:
+            caller = self._first_come(subject, claimed, roles, version)
+        self.confirm(caller)
+        if caller.role not in roles:
+            raise PermissionError(
+                f"{caller.name} has the role {caller.role!r}, and this needs {roles[0]!r}. Use an "
+                f"identity that was invited with --role {roles[0]}."
+            )
+        return caller
+
+    def confirm(self, caller: Caller) -> None:
+        """Raise unless the caller still belongs. A connection can outlive its certificate."""
+        if caller.subject and caller.subject.expires < datetime.now(UTC):
+            raise PermissionError(
+                f"The certificate of {caller.name} has expired. Ask for a new invitation."
+            )
+        if caller.role == "invited":
+            return
+        role, key, revoked = self._members.get(caller.name, (None, None, True))
+        if revoked or role != caller.role or (key and caller.subject and key != caller.subject.key):
+            raise PermissionError(
+                f"This certificate of {caller.name} has been revoked or replaced. Ask the "
+                "Director's operator for a new invitation."
+            )
+        if caller.role == "user" and self._users is not None and caller.name not in self._users:
+            raise PermissionError(f"{caller.name} is not in the Director's `users` setting.")
+
+    def enrol(self, caller: Caller, request: bytes) -> bytes:
+        assert self.home and caller.subject
+        with self._journal.transaction():
+            query = "SELECT role, used_by FROM invitations WHERE key = ?"
+            row = self._journal.execute(query, (caller.subject.key,)).fetchone()
+            if row is None:
+                raise PermissionError(
+                    "This invitation was withdrawn or replaced. Ask for a new one."
+                )
+            certificate = self.home.authority.issue(request, caller.name, row[0])
+            key = certificates.read(certificate).key
+            if row[1] not in (None, key):  # the same key again means that our reply was lost
+                raise PermissionError("This invitation has already been used. Ask for a new one.")
+            if row[1] is None:
+                self._journal.execute(
+                    "UPDATE invitations SET used_by = ? WHERE key = ?", (key, caller.subject.key)
+                )
+                self._add(caller.name, row[0], key)
+        return certificate
+
+    def renew(self, caller: Caller, request: bytes) -> bytes:
+        if self.home is None or caller.subject is None:
+            raise ConvoyError("This Director has no authority of its own to renew certificates.")
+        certificate = self.home.authority.issue(request, caller.name, caller.role)
+        if certificates.read(certificate).key != caller.subject.key:
+            raise PermissionError("A certificate is renewed only for its own key.")
+        return certificate
+
+    def _first_come(
+        self, subject: Subject | None, claimed: str, roles: tuple[str, ...], version: str
+    ) -> Caller:
+        name = claimed
+        if subject:
+            held = (subject.name, *subject.other_names)
+            name = claimed or subject.name
+            if name not in (*held, *(each.partition(".")[0] for each in held)):
+                raise PermissionError(
+                    f"The certificate is for {subject.name!r}, not {claimed!r}. Use that name."
+                )
+            others = (self._members.get(n) for each in held for n in (each, each.partition(".")[0]))
+            if "envoy" not in roles and any(other and other[0] == "envoy" for other in others):
+                raise PermissionError(f"The certificate of {subject.name} belongs to a site.")
+        if name not in self._members:
+            if len(roles) > 2:  # a call that sites and users share says nothing about the role
+                roles = ("user",)
+            if roles[0] == "invited":
+                raise PermissionError("This Director issues no certificates.")
+            self._add(check_name(name), roles[0], None)
+        return Caller(name, self._members[name][0], subject, version)
+
+    def _add(self, name: str, role: str, key: str | None) -> None:
+        with self._journal.transaction():
+            self._journal.execute("REPLACE INTO members VALUES (?, ?, ?, 0)", (name, role, key))
+            self._journal.audit(name, "joined", f"as {role}")
+        self._members[name] = role, key, False

@@ -1,0 +1,182 @@
+"""Starts the Director: its folder, its port, and the guard in front of every call."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from grpc import aio
+
+from convoyfl.director.exchange import Exchange
+from convoyfl.director.files import RunFiles
+from convoyfl.director.hub import Hub
+from convoyfl.director.journal import Journal
+from convoyfl.director.members import Caller, Home, Register
+from convoyfl.director.site_calls import SiteCalls
+from convoyfl.director.user_calls import UserCalls
+from convoyfl.errors import ConvoyError
+from convoyfl.jobs import PrivateSource
+from convoyfl.messages import Certificate
+from convoyfl.settings import DirectorSettings
+from convoyfl.store.folder import doorbell, locked
+from convoyfl.supervisor import leftovers
+from convoyfl.text import bounded
+from convoyfl.transport import calls, certificates
+from convoyfl.transport.identity import Credentials
+from convoyfl.version import PROTOCOL, __version__
+
+log = logging.getLogger("convoyfl")
+
+_read_certificate = functools.lru_cache(4096)(certificates.read)
+
+
+@dataclass(frozen=True)
+class DirectorPlan:
+    folder: Path
+    work_root: Path
+    listen: str
+    trust: Home | Credentials | None  # our own authority, the operator's, or plaintext
+    settings: DirectorSettings
+    private: PrivateSource
+
+
+async def serve(plan: DirectorPlan, on_ready: Callable[[], None]) -> None:
+    """Run until cancelled. Unfinished runs go on at the next start, however this one ends."""
+    with locked(plan.folder, "Director"), closing(Journal(plan.folder)) as journal:
+        leftovers.sweep(plan.folder / "workers")
+        hub = Hub(journal, RunFiles(plan.folder, plan.work_root), plan.settings, plan.private)
+        home = plan.trust if isinstance(plan.trust, Home) else None
+        gate = Gate(hub, Register(journal, home, plan.settings.users))
+        server = aio.server(handlers=[gate.handlers()], options=calls.SERVER_OPTIONS)
+        _listen(server, plan)
+        try:
+            with doorbell(plan.folder, gate.members_changed):
+                hub.recover()
+                await server.start()
+                log.info(f"The Director is listening on {plan.listen}.")
+                on_ready()
+                await hub.keep_time()
+        finally:
+            await server.stop(None)
+            await hub.close()
+
+
+def _listen(server: aio.Server, plan: DirectorPlan) -> None:
+    try:
+        if plan.trust is None:
+            server.add_insecure_port(plan.listen)
+        else:
+            server.add_secure_port(plan.listen, _server_credentials(plan.trust))
+    except RuntimeError:
+        raise ConvoyError(
+            f"The Director cannot listen on {plan.listen}: the port is in use, or the address is "
+            "not this machine's. Free it, or set listen_host and listen_port."
+        ) from None
+
+
+def _server_credentials(trust: Home | Credentials) -> grpc.ServerCredentials:
+    def configuration(own: Credentials) -> Any:
+        return grpc.ssl_server_certificate_configuration([(own.key, own.certificate)], own.root)
+
+    current = trust.server_credentials() if isinstance(trust, Home) else trust
+
+    def renewed() -> Any:  # gRPC asks before each handshake
+        nonlocal current
+        if isinstance(trust, Home) and _read_certificate(
+            current.certificate
+        ).renew_from < datetime.now(UTC):
+            current = trust.server_credentials()
+            return configuration(current)
+        return None
+
+    return grpc.dynamic_ssl_server_credentials(configuration(current), renewed, True)
+
+
+class Gate:
+    """Checks each call's protocol, certificate and role, and turns errors into replies."""
+
+    def __init__(self, hub: Hub, register: Register) -> None:
+        self._register = register
+        self._sites = SiteCalls(hub)
+        self._users = UserCalls(hub, register, self._sites.versions)
+        self._live: set[Exchange] = set()
+
+    def handlers(self) -> Any:
+        methods: dict[str, Any] = {}
+        for call in calls.ALL:
+            owner = next(
+                each for each in (self, self._sites, self._users) if hasattr(each, call.name)
+            )
+            handle = functools.partial(self._handle, call, getattr(owner, call.name))
+            methods[call.name] = grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.method_handlers_generic_handler(calls.SERVICE, methods)
+
+    def members_changed(self) -> None:
+        self._register.reload()
+        for exchange in list(self._live):
+            try:
+                self._register.confirm(exchange.caller)
+            except PermissionError as error:
+                exchange.end(error)
+
+    async def enrol(self, exchange: Exchange) -> None:
+        issued = self._register.enrol(exchange.caller, (await exchange.receive()).pem)
+        log.info(f"{exchange.caller.name} has joined.")
+        self.members_changed()  # an earlier key of this name is now void
+        await exchange.send(Certificate(issued))
+
+    async def renew(self, exchange: Exchange) -> None:
+        request = await exchange.receive()
+        await exchange.send(Certificate(self._register.renew(exchange.caller, request.pem)))
+
+    async def put_blobs(self, exchange: Exchange) -> None:
+        calls_of_role = self._sites if exchange.caller.role == "envoy" else self._users
+        await calls_of_role.put_blobs(exchange, await exchange.receive())
+
+    async def _handle(
+        self, call: calls.Call, method: Callable[[Exchange], Awaitable[None]], _: Any, context: Any
+    ) -> None:
+        exchange = None
+        try:
+            exchange = Exchange(call, self._identify(call, context), context)
+            self._live.add(exchange)
+            await method(exchange)
+            return
+        except asyncio.CancelledError:
+            if exchange is None or exchange.ended_by is None:
+                raise
+            error = exchange.ended_by
+        except Exception as raised:
+            error = raised
+        finally:
+            self._live.discard(exchange)
+        code = next((code for kind, code in calls.ERRORS if isinstance(error, kind)), None)
+        if code is None:
+            log.error(f"{call.name} failed.", exc_info=error)
+            code = grpc.StatusCode.FAILED_PRECONDITION
+            error = ConvoyError(f"The Director failed in {call.name}. Its log has the cause.")
+        # The text travels in a header, percent-encoded, and gRPC drops those over 8 KiB.
+        context.set_code(code)
+        context.set_details(bounded(str(error), 2000 if str(error).isascii() else 600))
+
+    def _identify(self, call: calls.Call, context: Any) -> Caller:
+        metadata = dict(context.invocation_metadata())
+        protocol, version = (
+            metadata.get(f"convoy-{key}", "unknown")[:40] for key in ("protocol", "version")
+        )
+        if protocol != str(PROTOCOL):
+            raise ConvoyError(
+                f"This node speaks protocol {protocol} (convoyfl {version}), and the Director "
+                f"protocol {PROTOCOL} (convoyfl {__version__}). Upgrade the older of the two."
+            )
+        pems = context.auth_context().get("x509_pem_cert")
+        subject = _read_certificate(pems[0]) if pems else None
+        claimed = unquote(metadata.get("convoy-name", ""))
+        return self._register.identify(subject, claimed, call.roles, version)

@@ -1,0 +1,240 @@
+"""What the Director does for Envoys."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from convoyfl.director.exchange import Exchange, accept_upload
+from convoyfl.director.hub import Hub
+from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
+from convoyfl.messages import (
+    Blob,
+    Fetch,
+    Heartbeat,
+    Invitation,
+    Offer,
+    Orders,
+    Output,
+    Settlement,
+    Task,
+    TaskId,
+    TaskResult,
+    files_of,
+)
+from convoyfl.store import crashpoints
+from convoyfl.store.blobs import BlobFolder
+from convoyfl.supervisor.output import OutputMeter
+from convoyfl.text import bounded
+from convoyfl.transport.transfer import Corrupt, is_sound, read_chunks, together
+
+log = logging.getLogger("convoyfl")
+
+_DUPLICATE_WAIT = 3.0
+
+
+@dataclass
+class Session:
+    exchange: Exchange
+    instance: str
+    orders: asyncio.Queue[Orders] = field(default_factory=asyncio.Queue)
+    sign_of_life: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class SiteCalls:
+    def __init__(self, hub: Hub) -> None:
+        self.sessions: dict[str, Session] = {}
+        self.versions: dict[str, str] = {}
+        self._hub = hub
+        self._core = hub.core
+
+    async def get_tasks(self, exchange: Exchange) -> None:
+        """Heartbeats come up this stream, and orders are pushed down it."""
+        site, hub = exchange.caller.name, self._hub
+        first: Heartbeat = await exchange.receive()
+        await self._make_way(site, first.instance)
+        session = self.sessions[site] = Session(exchange, first.instance)
+        hub.outboxes[site] = session.orders.put_nowait
+        self.versions[site] = exchange.caller.version
+        log.info("connected", extra={"site": site})
+
+        async def listen() -> None:
+            while self.sessions.get(site) is session:
+                beat = await exchange.receive(timeout=None)
+                session.sign_of_life.set()
+                if self.sessions.get(site) is session and session.orders.qsize() < 100:
+                    self._core.heartbeat(site, beat, hub.now())
+                    hub.act()
+
+        async def speak() -> None:
+            while True:
+                orders = await session.orders.get()
+                await exchange.send(orders)
+                if orders.details:
+                    crashpoints.reach("director.after_send_task")
+
+        try:
+            self._core.heartbeat(site, first, hub.now(), self._settled(site, first.unsettled))
+            hub.act()
+            await together(listen(), speak())
+        finally:
+            if self.sessions.get(site) is session:
+                self._drop(site)
+
+    async def _make_way(self, site: str, instance: str) -> None:
+        """Tell a second Envoy from a restarted one, by whether the first still answers."""
+        old = self.sessions.get(site)
+        if old and old.instance != instance:
+            old.sign_of_life.clear()
+            old.orders.put_nowait(replace(self._core.orders(site), answer=True))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(old.sign_of_life.wait(), _DUPLICATE_WAIT)
+            current = self.sessions.get(site)
+            if current and (current is not old or old.sign_of_life.is_set()):
+                log.warning("refused a second Envoy with this name", extra={"site": site})
+                raise NameInUse(
+                    f"An Envoy named {site} is already connected to this Director. Stop that one "
+                    "first, or invite this site under another name."
+                )
+        if old := self.sessions.get(site):
+            self._drop(site)
+            old.exchange.end(Unreachable("A newer connection has replaced this one."))
+
+    def _drop(self, site: str) -> None:
+        self.sessions.pop(site).sign_of_life.set()
+        del self._hub.outboxes[site]
+        self._core.disconnected(site)
+        log.info("disconnected", extra={"site": site})
+
+    def _settled(self, site: str, runs: list[str]) -> list[Settlement]:
+        found = ((run, self._hub.journal.run(run)) for run in runs if not self._hub.core.find(run))
+        return [
+            Settlement(run, state.members[site].base if state and site in state.members else None)
+            for run, state in found
+            if state is None or state.status == "completed"
+        ]
+
+    async def send_task_results(self, exchange: Exchange) -> None:
+        site, hub = exchange.caller.name, self._hub
+
+        def show(text: str, kind: str = "output") -> None:
+            if run := self._core.run_of(site):
+                hub.note(run.state, kind, text, site)
+
+        meter = OutputMeter(show)  # the site has one too, but we do not rely on that
+        notices = 0
+        while True:
+            message: TaskResult | Output = await exchange.receive(timeout=None)
+            if isinstance(message, TaskResult):
+                await self._take_result(site, message)
+            elif (run := self._core.run_of(site)) and run.state.id == message.run:
+                if message.kind == "notice" and (notices := notices + 1) < 1000:
+                    show(bounded(message.text, 2000), "notice")
+                else:
+                    meter.feed(f"{message.text}\n".encode())
+
+    async def _take_result(self, site: str, result: TaskResult) -> None:
+        hub, files = self._hub, files_of(result.state)
+        if (result.state is None) == (result.failure is None):
+            raise ValueError("A result holds either a state or a failure.")
+        folder = hub.files.blobs(result.task.run, site) if self._asked(site, result.task) else None
+        if folder and files and (task := self._task(site, result.task)):
+            if self._lacking(folder, files, task):
+                return  # the Envoy sends both again when it is next asked
+            try:
+                await folder.sync(digest for digest, blob in files.items() if folder.has(blob))
+            except StorageError as error:
+                hub.storage_failed(result.task.run, error)
+        run = self._core.run_of(site)
+        if (
+            folder
+            and run
+            and self._asked(site, result.task)
+            and result.state
+            and not run.state.keep_steps
+        ):
+            folder.sweep(files)
+        crashpoints.reach("director.before_result")
+        self._core.result(site, result, hub.now())
+        hub.act()
+
+    async def get_experiment(self, exchange: Exchange) -> None:
+        invitation: Invitation = await exchange.receive()
+        run = self._core.run_of(exchange.caller.name)
+        if run is None or run.state.invitation != invitation:
+            raise PermissionError(f"{exchange.caller.name} is not invited to this run now.")
+        try:
+            await exchange.send(self._hub.ledger.experiment(invitation.run))
+        except StorageError as error:
+            self._hub.storage_failed(invitation.run, error)
+            raise ConvoyError("The run has failed.") from None
+
+    async def get_blobs(self, exchange: Exchange) -> None:
+        site = exchange.caller.name
+        fetch: Fetch = await exchange.receive()
+        blobs, folder = (
+            self._require_task(site, fetch.task).files(),
+            self._hub.files.blobs(fetch.task.run),
+        )
+        if not all(digest in blobs for digest, _ in fetch.wanted):
+            raise PermissionError("A site can fetch only what its task names.")
+        try:
+            for digest, _ in fetch.wanted if fetch.suspect else ():
+                if not await is_sound(folder.path / digest, blobs[digest]):
+                    (folder.path / digest).unlink()
+                    raise StorageError(f"Stored state is damaged: {digest} fails its checksum.")
+            files = [(folder.path / digest, at, blobs[digest].size) for digest, at in fetch.wanted]
+            async for data in read_chunks(files, fetch.chunk):
+                await exchange.send_bytes(data)
+                self._heard(site)
+        except StorageError as error:
+            if self._asked(site, fetch.task):  # else the round has moved on, and its files with it
+                self._hub.storage_failed(fetch.task.run, error)
+            raise ConvoyError("The task is over.") from None
+
+    async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
+        site = exchange.caller.name
+        task = self._require_task(site, offer.task)
+        folder = self._hub.files.blobs(task.id.run, site)
+        blobs = self._lacking(folder, {blob.digest: blob for blob in offer.blobs}, task)
+
+        def still_wanted() -> None:
+            self._heard(site)
+            if not self._asked(site, task.id):
+                raise ConvoyError("The task is over.")
+
+        try:
+            await accept_upload(exchange, folder, blobs, self._core.lost_after(site), still_wanted)
+        except Corrupt:
+            raise
+        except StorageError as error:
+            if self._asked(site, task.id):
+                self._hub.storage_failed(task.id.run, error)
+            raise ConvoyError("The task is over.") from None
+
+    def _lacking(self, folder: BlobFolder, blobs: dict[str, Blob], task: Task) -> dict[str, Blob]:
+        """What the site sends back unchanged is not sent at all."""
+        sent = files_of(task.state)
+        return {
+            d: blob for d, blob in blobs.items() if sent.get(d) != blob and not folder.has(blob)
+        }
+
+    def _heard(self, site: str) -> None:
+        self._core.heard(site, self._hub.now())
+        self._hub.act()
+
+    def _asked(self, site: str, task: TaskId) -> bool:
+        run = self._core.run_of(site)
+        return run is not None and run.task_of(site) == task
+
+    def _task(self, site: str, task: TaskId | None) -> Task | None:
+        run = self._core.run_of(site)
+        return run.task(site) if run and task and self._asked(site, task) else None
+
+    def _require_task(self, site: str, wanted: TaskId | None) -> Task:
+        task = self._task(site, wanted)
+        if task is None:
+            raise PermissionError(f"This is not the present task of {site}.")
+        return task

@@ -1,0 +1,278 @@
+"""What the Director does for users."""
+
+import asyncio
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from convoyfl import limits
+from convoyfl.core.state import RunState
+from convoyfl.director.exchange import Exchange, accept_upload
+from convoyfl.director.hub import Hub
+from convoyfl.director.members import Caller, Register
+from convoyfl.errors import AGGREGATOR, StorageError, UnknownRun
+from convoyfl.messages import (
+    ENDED,
+    Empty,
+    EnvoyInfo,
+    Experiment,
+    FederationInfo,
+    FlowState,
+    Offer,
+    OwnResults,
+    Packed,
+    Progress,
+    Resumption,
+    RunQuery,
+    Submission,
+    encode,
+    files_of,
+)
+from convoyfl.store import crashpoints
+from convoyfl.store.folder import files_under
+from convoyfl.text import bounded, check_name, listing, nearest
+from convoyfl.transport.transfer import CHUNK, read_chunks
+
+_PROGRESS_EVERY = 1.0  # at the least, so that users can tell a quiet run from a dead link
+_PROGRESS_GAP = 0.1  # at the most, so that watching does not slow quick rounds
+
+
+class UserCalls:
+    def __init__(self, hub: Hub, register: Register, versions: dict[str, str]) -> None:
+        self._hub = hub
+        self._core = hub.core
+        self._register = register
+        self._versions = versions
+
+    async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
+        folder = self._hub.files.uploads(exchange.caller.name, offer.run)
+        await accept_upload(exchange, folder, {blob.digest: blob for blob in offer.blobs}, 60)
+
+    async def submit(self, exchange: Exchange) -> None:
+        hub, owner = self._hub, exchange.caller.name
+        submission: Submission = await exchange.receive()
+        run, blobs = submission.run, files_of(submission.state, submission.seed)
+        if hub.state_of(run) is None:  # else this is a repetition after a lost reply
+            self._check(submission.experiment)
+            uploads = await hub.files.adopt_uploads(owner, run, blobs)
+            if hub.state_of(run) is None:
+                hub.files.move_in(uploads, run, blobs)
+                source = submission.experiment.bundle.source_hash
+                hub.journal.audit(owner, "submitted", f"run {run}, source {source}")
+                hub.ledger.add(run, submission.experiment)
+                self._core.submit(submission, owner, time.time(), hub.now())
+                self._act_durably()
+                crashpoints.reach("director.after_submit")
+        await exchange.send(hub.describe(self._own_run(exchange.caller, run)))
+
+    async def resume(self, exchange: Exchange) -> None:
+        hub, caller = self._hub, exchange.caller
+        request: Resumption = await exchange.receive()
+        run, blobs = request.run, files_of(request.update)
+        if self._own_run(caller, run).token != request.token:
+            if request.experiment:
+                self._check(request.experiment)
+            uploads = await hub.files.adopt_uploads(caller.name, run, blobs)
+            await self._quiet(run)
+            state = self._own_run(caller, run)
+            if state.token != request.token:
+                if caller.name != state.owner and (request.experiment or request.update):
+                    # Sites decide by the owner's name whose code they run.
+                    raise PermissionError(f"Only {state.owner} may change what run {run} does.")
+                source = (request.experiment or hub.ledger.experiment(run)).bundle.source_hash
+                hub.files.move_in(uploads, run, blobs)
+                if state.status in ("failed", "stopped"):
+                    hub.journal.audit(caller.name, "resumed", f"run {run}, source {source}")
+                self._core.resume(state, request, source, hub.now())
+                hub.ledger.add(run, request.experiment)
+                self._act_durably()
+        await exchange.send(hub.ledger.events(run, 0, ["resumed"])[0][-1])
+
+    async def stop(self, exchange: Exchange) -> None:
+        hub, caller = self._hub, exchange.caller
+        state = self._own_run(caller, (await exchange.receive()).run)
+        if state.status not in ENDED:
+            self._core.stop(state.id, caller.name, hub.now())
+            self._act_durably()
+            with suppress(StorageError):  # a full disk must not keep a run from being stopped
+                hub.journal.audit(caller.name, "stopped", f"run {state.id}")
+        await self._quiet(state.id)
+        await exchange.send(hub.describe(state))
+
+    async def skip(self, exchange: Exchange) -> None:
+        query: RunQuery = await exchange.receive()
+        state = self._own_run(exchange.caller, query.run)
+        if query.site not in state.sites:
+            raise ValueError(
+                f"{query.site!r} is not in this run.{nearest(query.site, state.sites)}"
+            )
+        self._core.skip(state.id, query.site, exchange.caller.name, self._hub.now())
+        self._act_durably()
+        self._hub.journal.audit(exchange.caller.name, "skipped", f"{query.site} in run {state.id}")
+        await exchange.send(self._hub.describe(state))
+
+    async def delete(self, exchange: Exchange) -> None:
+        hub, run = self._hub, (await exchange.receive()).run
+        self._own_run(exchange.caller, run)
+        await self._quiet(run)
+        state = self._own_run(exchange.caller, run)
+        if state.status not in ENDED:
+            raise ValueError(f"Run {run} is {state.status}. Stop it first: convoy stop {run}")
+        hub.journal.spend_reserve()  # deleting is how a full disk gets its room back
+        hub.ledger.delete(run)
+        hub.files.delete(run)
+        self._core.deleted(state)
+        hub.act()
+        hub.journal.audit(exchange.caller.name, "deleted", f"run {run}")
+        hub.journal.hold_reserve()
+        await exchange.send(Empty())
+
+    async def get_run(self, exchange: Exchange) -> None:
+        await exchange.send(self._progress(exchange.caller, await exchange.receive()))
+
+    async def watch_run(self, exchange: Exchange) -> None:
+        query: RunQuery = await exchange.receive()
+        while True:
+            progress = self._progress(exchange.caller, query)
+            seen = self._hub.ledger.commits
+            await exchange.send(progress)
+            if progress.events:
+                query = msgspec.structs.replace(query, after=progress.events[-1].number)
+            if progress.more:
+                continue
+            if progress.run.status in ENDED:
+                return
+            if self._core.find(query.run):
+                await self._hub.ledger.changed(query.run, _PROGRESS_GAP, only_end=True)
+            if self._hub.ledger.commits == seen:
+                await self._hub.ledger.changed(query.run, _PROGRESS_EVERY)
+
+    async def get_flow_state(self, exchange: Exchange) -> None:
+        """The last known state, or with `after` the state that an event of kind "step" names."""
+        hub = self._hub
+        query: RunQuery = await exchange.receive()
+        state = self._own_run(exchange.caller, query.run)
+        packed, folders = state.checkpoint, [hub.files.blobs(state.id)]
+        if query.after:
+            steps = hub.ledger.events(state.id, query.after - 1, ["step"])[0]
+            if not steps or steps[0].number != query.after:
+                raise ValueError(f"Run {state.id} has kept no such step.")
+            packed = msgspec.msgpack.decode(steps[0].data["state"], type=Packed)
+            if steps[0].site != AGGREGATOR:
+                folders.insert(0, hub.files.blobs(state.id, steps[0].site))
+        bundle, blobs = hub.ledger.bundle_names(state.id), files_of(packed)
+        header = FlowState(hub.describe(state), packed, *bundle, state.left_out)
+        files = [
+            (next((f for f in folders if f.has(blob)), folders[-1]).path / digest, blob.size)
+            for digest, blob in blobs.items()
+        ]
+        await self._send_files(exchange, header, state.id, files)
+
+    async def get_results(self, exchange: Exchange) -> None:
+        hub = self._hub
+        state = self._own_run(exchange.caller, (await exchange.receive()).run)
+        own = state.own if state.own and state.own.changed else None
+        blobs = own.private_blobs() if own else {}
+        work = hub.files.work(state.id)
+        written = await asyncio.to_thread(files_under, work) if state.status in ENDED else []
+        files = [(hub.files.blobs(state.id).path / d, blob.size) for d, blob in blobs.items()]
+        files += [(work / name, size) for name, size in written]
+        header = OwnResults(hub.ledger.experiment(state.id).bundle, own, written)
+        await self._send_files(exchange, header, state.id, files)
+
+    async def list_runs(self, exchange: Exchange) -> None:
+        """In pages, ending with an empty one."""
+        await exchange.receive()
+        hub, caller = self._hub, exchange.caller
+        hub.commit()
+        runs = [
+            summary
+            if summary and run not in hub.ledger.unsaved
+            else hub.describe(self._own_run(caller, run))
+            for run, summary in hub.journal.summaries(
+                None if caller.role == "admin" else caller.name
+            ).items()
+        ]
+        for start in range(0, len(runs) + 500, 500):
+            await exchange.send(runs[start : start + 500])
+
+    async def get_federation(self, exchange: Exchange) -> None:
+        await exchange.receive()
+        hub = self._hub
+        running = hub.supervisors or any(
+            r.state.status == "running" for r in self._core.active.values()
+        )
+        envoys = [self._envoy(site, exchange.caller) for site in self._register.sites()]
+        await exchange.send(FederationInfo("running" if running else "waiting", envoys))
+
+    def _envoy(self, site: str, caller: Caller) -> EnvoyInfo:
+        link, run = self._core.links.get(site), self._core.run_of(site)
+        if link is None or not link.ever_heard:
+            return EnvoyInfo(site, "offline", None, "", None)
+        working = link.busy or (run is not None and run.task_of(site) is not None)
+        visible = run and (caller.role == "admin" or run.state.owner == caller.name)
+        return EnvoyInfo(
+            site,
+            "offline" if link.lost or not link.connected else "running" if working else "waiting",
+            self._hub.now() - link.heard,
+            self._versions.get(site, ""),
+            run.state.id if run and visible else None,
+        )
+
+    async def _send_files(
+        self, exchange: Exchange, header: object, run: str, files: list[tuple[Path, int]]
+    ) -> None:
+        # Pinned, or the next round could sweep them away under a slow download.
+        with self._hub.files.blobs(run).pinned({path.name for path, _ in files}):
+            await exchange.send(header)
+            async for data in read_chunks([(path, 0, size) for path, size in files], CHUNK):
+                await exchange.send_bytes(data)
+        if not self._core.find(run):
+            self._hub.files.forget(run)
+
+    def _progress(self, caller: Caller, query: RunQuery) -> Progress:
+        state = self._own_run(caller, query.run)
+        kinds = query.kinds and query.kinds[:50]
+        events, more = (
+            ([], False) if kinds == [] else self._hub.ledger.events(state.id, query.after, kinds)
+        )
+        return Progress(self._hub.describe(state), events, more)
+
+    def _own_run(self, caller: Caller, run: str) -> RunState:
+        self._hub.commit()  # users are shown only what a crash cannot take back
+        state = self._hub.state_of(run)
+        if state is None:
+            known = self._hub.journal.run_ids(None if caller.role == "admin" else caller.name)
+            run = bounded(run, 200)
+            raise UnknownRun(
+                f"There is no run {run!r}.{nearest(run, known) or ' `convoy runs` lists them.'}"
+            )
+        if caller.role != "admin" and state.owner != caller.name:
+            raise PermissionError(f"Run {run} belongs to another user.")
+        return state
+
+    def _check(self, experiment: Experiment) -> None:
+        if len(encode(experiment.bundle)) > limits.SOURCE_BYTES:
+            raise ValueError("The flow's source is over the limit of 16 MiB.")
+        if len(set(experiment.sites)) != len(experiment.sites):
+            raise ValueError("The list of collaborators names a site twice.")
+        enrolled = self._register.sites()
+        # Without invitations a site is known only once it has connected, which may be later.
+        for site in sorted(set(experiment.sites) - set(enrolled)):
+            check_name(site, "A site's name")
+            if self._register.home:
+                raise ValueError(
+                    f"No site named {site!r} is enrolled.{nearest(site, enrolled)} The sites are: "
+                    f"{listing(enrolled, most=20) or 'none yet'}."
+                )
+
+    def _act_durably(self) -> None:
+        self._hub.act()
+        self._hub.commit()
+
+    async def _quiet(self, run: str) -> None:
+        """Wait until an ended run's Aggregator is gone and its folder is tidy."""
+        while not self._core.find(run) and (task := self._hub.supervisors.get(run)):
+            await asyncio.wait([task])

@@ -1,0 +1,1 @@
+"""The Envoy: a site's long-lived process, which dials the Director and supervises Collaborators."""

@@ -1,0 +1,69 @@
+"""Where a run's files lie at a site, and which of them may go."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from convoyfl import limits
+from convoyfl.core.envoy import Holding
+from convoyfl.store.blobs import BlobFolder, discard
+
+_OUTPUT_BYTES = 16 * limits.MIB
+
+
+class SiteFiles:
+    """runs/ID/blobs: state. runs/ID/output.log: prints. work-ID: what the steps wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        self._root = folder
+        self._blobs: dict[str, BlobFolder] = {}
+
+    @classmethod
+    def create(cls, folder: Path, work_root: Path) -> "SiteFiles":
+        if work_root != folder:  # noted, so that the operator's commands find it too
+            (folder / "work-root").unlink(missing_ok=True)
+            (folder / "work-root").symlink_to(work_root)
+        return cls(folder)
+
+    def blobs(self, run: str) -> BlobFolder:
+        if run not in self._blobs:
+            self._blobs[run] = BlobFolder(self._root / "runs" / run / "blobs")
+        return self._blobs[run]
+
+    def work(self, run: str) -> Path:
+        link = self._root / "work-root"
+        if link.is_symlink():  # a folder that several Envoys may share
+            return link.readlink() / f"work-{self._root.name}-{run}"
+        return self._root / f"work-{run}"
+
+    def output(self, run: str) -> Path:
+        return self._root / "runs" / run / "output.log"
+
+    def log_output(self, run: str, text: str) -> None:
+        path = self.output(run)
+        with suppress(OSError), path.open("a", encoding="utf-8") as file:
+            file.write(f"{text}\n")
+            if file.tell() > _OUTPUT_BYTES:
+                path.replace(path.with_suffix(".log.1"))
+
+    def tidy(self, holding: Holding) -> None:
+        """Keep what resuming needs or, once the run is settled, only the site's own results."""
+        folder, needed = self.blobs(holding.run), holding.files()
+        if holding.settled and not needed:
+            discard(folder.path)
+        else:
+            folder.sweep(needed)
+        with suppress(OSError):
+            self.work(holding.run).rmdir()  # only if the steps wrote nothing
+        del self._blobs[holding.run]
+
+    def delete(self, run: str) -> None:
+        discard(self._root / "runs" / run, self.work(run))
+
+    def sweep_at_start(self, find: Callable[[str], Holding | None]) -> None:
+        for path in list(self._root.glob("runs/*")):
+            if holding := find(path.name):
+                discard(*path.glob("discarded-*"))
+                self.tidy(holding)
+            else:
+                discard(path)

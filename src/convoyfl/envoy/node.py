@@ -1,0 +1,337 @@
+"""The shell around the Envoy's core."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Coroutine
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convoyfl.core import envoy as core
+from convoyfl.envoy.files import SiteFiles
+from convoyfl.envoy.journal import Journal
+from convoyfl.envoy.link import Link
+from convoyfl.envoy.review import judge
+from convoyfl.errors import StorageError
+from convoyfl.jobs import Failed, PrivateSource, Ready, Setup, TaskDone, Work
+from convoyfl.messages import (
+    Experiment,
+    Invitation,
+    Orders,
+    Output,
+    OwnState,
+    Stance,
+    Task,
+    TaskResult,
+    files_of,
+)
+from convoyfl.settings import EnvoySettings
+from convoyfl.store import crashpoints
+from convoyfl.store.folder import doorbell, locked
+from convoyfl.supervisor import environment, leftovers
+from convoyfl.supervisor.process import Place, Worker, outlast, supervised, supervision_failure
+from convoyfl.transport.identity import Identity
+from convoyfl.transport.transfer import together
+
+log = logging.getLogger("convoyfl")
+
+
+@dataclass(frozen=True)
+class EnvoyPlan:
+    folder: Path
+    work_root: Path
+    identity: Identity
+    settings: EnvoySettings
+    private: PrivateSource
+
+
+async def serve(plan: EnvoyPlan, on_ready: Callable[[], None]) -> None:
+    """Run until cancelled. `on_ready` is called once the Director has first answered."""
+    with locked(plan.folder, "Envoy"), closing(Journal(plan.folder)) as journal:
+        leftovers.sweep(plan.folder / "workers")
+        envoy = Envoy(plan, journal)
+
+        async def announce() -> None:
+            await envoy.link.connected.wait()
+            on_ready()
+
+        try:
+            with doorbell(plan.folder, envoy.operator_decided):
+                await together(envoy.link.hold(), announce())
+        finally:
+            await envoy.close()
+
+
+class Envoy:
+    def __init__(self, plan: EnvoyPlan, journal: Journal) -> None:
+        self._plan = plan
+        self._site = plan.identity.name
+        self._journal = journal
+        self._files = SiteFiles.create(plan.folder, plan.work_root)
+        self._files.sweep_at_start(journal.holding)
+        journal.hold_reserve()
+        self._core = core.EnvoyCore(self._site, secrets.token_hex(8), journal.holdings())
+        self.link = Link(plan.identity, self._core.heartbeat, self._ordered)
+        self._experiment: Experiment | None = None
+        self._python = ""
+        self._worker: Worker | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+        self._cleanup: asyncio.Task[None] | None = None  # ends after every earlier worker has
+        self._review: asyncio.Task[None] | None = None
+        self._transfer: asyncio.Task[None] | None = None
+        self._note_activity(None, "waiting")
+
+    async def close(self) -> None:
+        tasks = [t for t in (self._supervisor, self._cleanup, self._review, self._transfer) if t]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def operator_decided(self) -> None:
+        invitation = self._core.invitation
+        current = invitation.run if invitation and self._core.is_willing() else None
+        self._core.forget(
+            [r for r in self._core.holdings if r != current and not self._journal.holding(r)]
+        )
+        if invitation:
+            self._start_review(invitation)
+
+    def _ordered(self, orders: Orders) -> None:
+        if orders.time_to_quit and self._core.invitation:
+            log.info("The run has ended; waiting for the next.", extra=self._context())
+            self._note_activity(None, "waiting")
+        self._core.ordered(orders)
+        self._act()
+
+    def _act(self) -> None:
+        for command in self._core.take_commands():
+            match command:
+                case core.RunTask(holding, task):
+                    self._run_task(holding, task)
+                case core.FetchTask(task):
+                    self._fetch(task)
+                case core.Keep(holding):
+                    if not self._keep(holding):
+                        self._act()
+                        return
+                case core.Deliver(result):
+                    self._deliver(result)
+                case "stop_transfers":
+                    if self._transfer:
+                        self._transfer.cancel()
+                    self._transfer = None
+                case "beat":
+                    self.link.beat()
+                case "stop_worker":
+                    if self._supervisor:
+                        self._supervisor.cancel()
+                    self._supervisor = self._worker = None
+                case core.StartWorker(own):
+                    self._start_worker(own)
+                case core.Review(invitation):
+                    self._experiment = None
+                    self._start_review(invitation)
+                case core.Tidy(holding):
+                    self._after_workers(self._tidy(holding))
+
+    # Deciding whether to take part
+
+    def _start_review(self, invitation: Invitation) -> None:
+        if self._review:
+            self._review.cancel()
+        self._review = asyncio.create_task(self._decide(invitation))
+
+    async def _decide(self, invitation: Invitation) -> None:
+        settings, experiment = self._plan.settings, self._experiment
+        experiment = experiment or await self.link.get_experiment(invitation)
+        if invitation != self._core.invitation:
+            return
+        self._experiment = experiment
+        try:
+            stance = judge(invitation, experiment.bundle, self._site, settings, self._journal)
+            if stance.answer == "willing" and not self._core.is_willing():
+                stance = await self._prepare(invitation, experiment)
+            elif stance.answer == "willing":
+                return
+        except Exception as error:
+            stance = Stance(invitation, "refused", supervision_failure(error).text)
+        if invitation == self._core.invitation:
+            doing = stance.reason if stance.answer != "willing" else "taking part"
+            log.info(f"Invited by {invitation.owner}: {doing}", extra=self._context())
+            self._note_activity(invitation.run, doing)
+            self._core.reviewed(stance)
+            self._act()
+
+    async def _prepare(self, invitation: Invitation, experiment: Experiment) -> Stance:
+        may_install, folder = self._plan.settings.install_requirements, self._plan.folder
+        if may_install:
+            self._core.reviewed(Stance(invitation, "deciding", "installing packages"))
+            self._act()
+        found = await environment.prepare(
+            experiment.bundle, self._site, may_install, folder / "environments"
+        )
+        self._python = found.python
+        for notice in found.notices:
+            self.link.send(Output(invitation.run, "notice", notice))
+        return Stance(invitation, "willing", found.problem)
+
+    # Transfers
+
+    def _fetch(self, task: Task) -> None:
+        log.info("task received", extra=self._context())
+        crashpoints.reach("envoy.after_task")
+        folder = self._files.blobs(task.id.run)
+        if all(map(folder.has, task.files().values())):
+            self._core.fetched(task.id)
+            self._act()
+            return
+
+        async def fetch() -> None:
+            try:
+                await self.link.download(task, folder)
+                failed = None
+            except StorageError as error:
+                failed = self._own_failure(error)
+            self._transfer = None
+            self._core.fetched(task.id, failed)
+            self._act()
+
+        self._transfer = asyncio.create_task(fetch())
+
+    def _deliver(self, result: TaskResult) -> None:
+        async def upload() -> None:
+            try:
+                await self.link.upload(result, self._files.blobs(result.task.run))
+                crashpoints.reach("envoy.after_upload")
+                self.link.send(result)
+            except StorageError as error:
+                self._core.not_kept(self._own_failure(error), result.task.run)
+            self._transfer = None
+            self._act()
+
+        if not files_of(result.state):
+            self.link.send(result)
+        elif self._transfer is None:
+            self._transfer = asyncio.create_task(upload())
+
+    # Storage
+
+    def _keep(self, holding: core.Holding) -> bool:
+        """False if a result that was about to be delivered has been replaced by a failure."""
+        try:
+            crashpoints.reach("envoy.before_commit")
+            self._journal.keep(holding)
+            crashpoints.reach("envoy.after_commit")
+        except StorageError as error:
+            self._journal.spend_reserve()
+            return not self._core.not_kept(self._own_failure(error), holding.run)
+        return True
+
+    async def _tidy(self, holding: core.Holding) -> None:
+        invitation = self._core.invitation
+        if invitation is None or invitation.run != holding.run:
+            with suppress(StorageError, OSError):
+                self._journal.keep(holding)  # first, or the journal could name a file that is gone
+                self._files.tidy(holding)
+                self._journal.hold_reserve()
+
+    def _own_failure(self, error: Exception) -> Failed:
+        failed = supervision_failure(error)
+        self._record_error(failed)
+        return failed
+
+    def _record_error(self, failed: Failed) -> None:
+        # The log gets what the Director gets, since logs are often shipped elsewhere.
+        context = self._context()
+        log.warning(
+            f"{failed.kind}: {failed.text.splitlines()[-1 if failed.kind == 'exception' else 0]}",
+            extra=context,
+        )
+        if failed.kind == "storage":
+            self._journal.spend_reserve()
+        with suppress(StorageError):
+            text = failed.full_text or failed.text
+            self._journal.add_error(context["run"] or "", context["round"] or 0, failed.step, text)
+
+    def _note_activity(self, run: str | None, doing: str) -> None:
+        with suppress(StorageError):
+            self._journal.set_activity(run, doing)
+
+    def _context(self) -> dict[str, Any]:
+        invitation, task = self._core.invitation, self._core.task
+        run = invitation.run if invitation else None
+        return {"run": run, "round": task.id.round if task else None, "site": self._site}
+
+    # The Collaborator
+
+    def _after_workers(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """In order, so that a worker has let go of the GPU and its files before what follows."""
+        before = self._cleanup
+
+        async def in_turn() -> None:
+            await outlast(before)
+            await work
+
+        self._cleanup = asyncio.create_task(in_turn())
+        self._cleanup.add_done_callback(lambda _: work.close())
+        return self._cleanup
+
+    def _start_worker(self, own: OwnState | None) -> None:
+        assert self._core.invitation and self._experiment
+        run, settings = self._core.invitation.run, self._plan.settings
+        setup = Setup(
+            run,
+            self._site,
+            self._experiment,
+            str(self._files.blobs(run).path),
+            self._plan.private,
+            own,
+            safe_errors=settings.error_detail == "safe",
+            site_rule=settings.type_rule(self._site),
+        )
+        self._supervisor = self._after_workers(self._supervise(setup))
+
+    async def _supervise(self, setup: Setup) -> None:
+        blobs = self._files.blobs(setup.run)
+        place = Place(self._plan.folder / "workers", self._files.work(setup.run), self._python)
+        try:
+            blobs.create()
+            async with supervised(
+                setup, place, lambda text: self._output(setup.run, text)
+            ) as worker:
+                self._worker = worker
+                while True:
+                    reply = await worker.reply()
+                    if isinstance(reply, TaskDone):
+                        crashpoints.reach("envoy.before_sync")
+                        await blobs.sync(files_of(reply.state, reply.own.graph))
+                        log.info("task finished", extra=self._context())
+                        self._core.worker_finished(reply)
+                    elif isinstance(reply, Ready):
+                        for notice in reply.notices:
+                            self.link.send(Output(setup.run, "notice", notice))
+                        self._core.worker_ready()
+                    elif isinstance(reply, Failed):
+                        self._record_error(reply)
+                        self._core.worker_failed(reply)
+                    self._act()
+        except Exception as error:
+            if self._supervisor is asyncio.current_task():
+                self._core.worker_failed(self._own_failure(error))
+                self._act()
+
+    def _run_task(self, holding: core.Holding, task: Task) -> None:
+        assert self._worker
+        folder, needed = self._files.blobs(holding.run), holding.files() | task.files()
+        if folder.unneeded(needed):
+            with suppress(StorageError):
+                self._journal.keep(holding)
+                folder.sweep(needed)
+        self._worker.send(Work(task))
+
+    def _output(self, run: str, text: str) -> None:
+        self._files.log_output(run, text)
+        if self._plan.settings.share_output:
+            self.link.send(Output(run, "output", text))

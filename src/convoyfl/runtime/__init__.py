@@ -1,0 +1,1 @@
+"""What runs in the user's process: the two runtimes, and the handles of their runs."""

@@ -1,0 +1,52 @@
+"""Copies of a local run's state, kept on disk with each unchanged buffer stored once."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from convoyfl.codec.buffers import Packer, Shelf, unpack
+from convoyfl.codec.local import LocalDecoder, LocalEncoder
+from convoyfl.codec.refusal import Refused
+from convoyfl.codec.vocabulary import Vocabulary
+from convoyfl.messages import Packed, files_of
+
+
+class Snapshot:
+    def __init__(self, store: "Snapshots", packed: Packed, uncopied: dict[str, Any]) -> None:
+        self.packed = packed
+        self._store = store
+        self._uncopied = uncopied
+
+    def load(self) -> dict[str, Any]:
+        tree, buffer = unpack(self.packed, Shelf(self._store.folder, mapped=False))
+        decoder = LocalDecoder(buffer, self._store.vocabulary, lambda key: None)
+        return decoder.attributes(tree) | self._uncopied
+
+
+class Snapshots:
+    def __init__(self, main: str) -> None:
+        self._temporary = tempfile.TemporaryDirectory(prefix="convoy-", ignore_cleanup_errors=True)
+        self.folder = Path(self._temporary.name)
+        self.vocabulary = Vocabulary(main, lambda module: False)
+        self._shelf = Shelf(self.folder)
+
+    def take(self, attributes: dict[str, Any]) -> Snapshot:
+        """An attribute that cannot be copied, such as a lock, is kept as it is."""
+        attributes, uncopied = dict(attributes), dict[str, Any]()
+        while True:
+            packer = Packer(self._shelf)
+            try:
+                tree = LocalEncoder(packer, self.vocabulary, {}, careful=True).attributes(
+                    attributes
+                )
+                return Snapshot(self, packer.finish(tree), uncopied)
+            except Refused as refused:
+                uncopied[str(refused.attribute)] = attributes.pop(str(refused.attribute))
+            finally:
+                self._shelf.settle()
+
+    def keep_only(self, snapshot: Snapshot) -> None:
+        needed = files_of(snapshot.packed)
+        for path in self.folder.iterdir():
+            if path.name not in needed:
+                path.unlink()
