@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from convoyfl.codec import generators
 from convoyfl.codec.buffers import Packer, Shelf, unpack
 from convoyfl.codec.encoder import UNFIT_ATOM
 from convoyfl.codec.local import Key, LocalDecoder, LocalEncoder
@@ -10,7 +11,6 @@ from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob, OwnState, files_of
-from convoyfl.worker import generators
 from convoyfl.worker.private import Baseline
 
 # The graph's parts, in the order of their encoding. Each refers only to those before it, so the

@@ -15,6 +15,7 @@ import numpy as np
 from convoyfl.codec import nodes
 from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.encoder import UNFIT_ATOM
+from convoyfl.codec.generators import is_generator
 from convoyfl.codec.guard import is_data_set
 from convoyfl.codec.local import Key, LocalEncoder
 from convoyfl.codec.refusal import Refused
@@ -22,7 +23,6 @@ from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.codec.walk import is_mutable_type, parts_of
 from convoyfl.errors import StorageError
 from convoyfl.messages import encode, new_hash
-from convoyfl.worker.generators import is_generator
 
 
 class _Hashes:

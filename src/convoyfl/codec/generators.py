@@ -30,7 +30,8 @@ def restore(states: dict[str, Any]) -> None:
 
         if "torch" in states:
             torch.set_rng_state(torch.from_numpy(states["torch"].copy()))
-            if "cuda" not in states:  # not used yet, so all that they had was the seed
+            # Not used yet, so all that they had was the seed.
+            if "cuda" not in states and torch.backends.cuda.is_built():
                 torch.cuda.manual_seed_all(torch.initial_seed())
         else:
             torch.manual_seed(states["torch_seed"])
