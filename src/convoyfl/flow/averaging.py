@@ -3,18 +3,19 @@
 import copy
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convoyfl.codec import mapped
 from convoyfl.codec.walk import has_base, is_tensor_type
+from convoyfl.flow.copying import deep_copy
+from convoyfl.flow.sums import Bits, RunningSum, blend
 
-_BLOCK = 1 << 15  # elements summed at a time: the wide sum then stays in the processor's cache
-_BATCH_BYTES = 16 << 20  # of inputs in memory at once, so the number of inputs does not matter
+Blend = Callable[[list[NDArray[Any]], str, Bits | None], NDArray[Any]]
 
 
 def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any:
@@ -22,39 +23,51 @@ def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any
 
     A model is an array, a tensor, a torch module, or lists and dicts of those. Sums are made in
     double precision and each dtype is kept; integers are rounded. A tensor that is the same in
-    all models comes out bit for bit as it went in. The inputs are left unchanged.
+    all models comes out bit for bit as it went in. The inputs are left unchanged. Models that
+    come from a generator are added up one at a time, and only the first is kept.
 
     Raises ValueError, naming the input and the tensor, if the models differ in keys or shapes or
     hold NaN or infinity, and if a weight is negative or they sum to zero.
     """
+    shares = None if weights is None else _shares(weights)
+    if isinstance(models, Iterator):
+        return _Stream(shares).average(models)
     inputs = list(models)
-    if not inputs:
-        raise ValueError("fedavg needs at least one model.")
-    return _Average(_shares(weights, len(inputs))).of(inputs, "model")
+    _check_count(len(inputs), shares)
+    shares = shares or [1 / len(inputs)] * len(inputs)
+    return _Average(partial(blend, np.array(shares))).of(inputs, "model")
 
 
-def _shares(weights: Iterable[float] | None, count: int) -> list[float]:
-    numbers = [1.0] * count if weights is None else [float(weight) for weight in weights]
-    if len(numbers) != count:
-        raise ValueError(f"fedavg got {count} models but {len(numbers)} weights.")
+def _shares(weights: Iterable[float]) -> list[float]:
+    numbers = [float(weight) for weight in weights]
     for index, weight in enumerate(numbers):
         if not 0 <= weight < math.inf:
             raise ValueError(f"The weight of input {index} is {weight}. Weights must be 0 or more.")
     total = math.fsum(numbers)
-    if total == 0:
+    if numbers and total == 0:
         raise ValueError("The weights sum to zero. At least one must be positive.")
     return [weight / total for weight in numbers]
 
 
+def _check_count(models: int, weights: list[float] | None) -> None:
+    if not models:
+        raise ValueError("fedavg needs at least one model.")
+    if weights is not None and len(weights) != models:
+        raise ValueError(f"fedavg got {models} models but {len(weights)} weights.")
+
+
 class _Average:
-    def __init__(self, shares: list[float]) -> None:
-        self._shares = np.array(shares)
-        self._done: dict[tuple[Any, ...], Any] = {}
+    """Walks models side by side, and builds the same structure around their blended arrays."""
+
+    def __init__(self, blend: Blend) -> None:
+        self._blend = blend
+        self._done: dict[Any, Any] = {}
+        self._skipped = 0  # inputs between the first and the rest, which messages must count
 
     def of(self, values: list[Any], path: str) -> Any:
         first = values[0]
         family = _family(first)
-        for index, value in enumerate(values):
+        for index, value in enumerate(values, self._skipped):
             if type(value) is not type(first) and _family(value) != family:
                 raise ValueError(
                     f"{path} is a {type(value).__name__} in input {index} but a "
@@ -62,16 +75,19 @@ class _Average:
                 )
         if family in ("array", "tensor"):
             # Tied weights are averaged once and stay tied.
-            key = tuple(map(id if family == "array" else _tensor_identity, values))
+            key = self._tie(values, path)
             if key not in self._done:
                 average = self._arrays if family == "array" else self._tensors
                 self._done[key] = average(values, path), values
             return self._done[key][0]
         return getattr(self, f"_{family}")(values, path)
 
+    def _tie(self, values: list[Any], path: str) -> Any:
+        return tuple(map(_identity, values))
+
     def _mapping(self, values: list[Mapping[Any, Any]], path: str) -> Any:
         first = values[0]
-        for index, value in enumerate(values):
+        for index, value in enumerate(values, self._skipped):
             if value.keys() != first.keys():
                 odd = next(key for key in (*first, *value) if (key in first) != (key in value))
                 verb = "lacks" if odd in first else "has"
@@ -83,7 +99,7 @@ class _Average:
 
     def _sequence(self, values: list[Sequence[Any]], path: str) -> Any:
         first = values[0]
-        for index, value in enumerate(values):
+        for index, value in enumerate(values, self._skipped):
             if len(value) != len(first):
                 raise ValueError(
                     f"{path} has {len(value)} items in input {index} but {len(first)} in input 0."
@@ -97,7 +113,7 @@ class _Average:
         states = [module.state_dict(keep_vars=True) for module in modules]
         states = [{k: v for k, v in each.items() if is_tensor_type(type(v))} for each in states]
         averages = self._mapping(list(states), path)
-        # With these in its memo, deepcopy builds the module around the averages and copies no more.
+        # With these in its memo, the copy is built around the averages.
         memo: dict[int, Any] = {}
         for name, tensor in states[0].items():
             is_parameter = isinstance(tensor, sys.modules["torch"].nn.Parameter)
@@ -106,7 +122,7 @@ class _Average:
                 memo[id(tensor)] = (
                     type(tensor)(average, tensor.requires_grad) if is_parameter else average
                 )
-        return copy.deepcopy(modules[0], memo)
+        return deep_copy(modules[0], memo)
 
     def _number(self, values: list[Any], path: str) -> Any:
         # Not rounded: a plain list of coefficients may well start with whole numbers.
@@ -117,7 +133,7 @@ class _Average:
     def _other(self, values: list[Any], path: str) -> Any:
         first = values[0]
         if first is None or isinstance(first, str | bytes):
-            for index, value in enumerate(values):
+            for index, value in enumerate(values, self._skipped):
                 if value != first:
                     raise ValueError(f"{path} is no number, and differs in inputs 0 and {index}.")
             return first
@@ -129,7 +145,7 @@ class _Average:
     def _tensors(self, tensors: list[Any], path: str) -> Any:
         torch = sys.modules["torch"]
         first = tensors[0].detach()
-        _check_alike(tensors, path)
+        self._check_alike(tensors, path)
         if first.dtype.is_floating_point and first.dtype not in (torch.float32, torch.float64):
             # NumPy lacks most narrow floats, so it sees their bits and torch converts each block.
             bits = torch.int16 if first.element_size() == 2 else torch.int8
@@ -141,99 +157,79 @@ class _Average:
                 return torch.from_numpy(block).to(first.dtype).view(bits).numpy()
 
             arrays = [tensor.detach().cpu().view(bits).numpy() for tensor in tensors]
-            average = torch.from_numpy(self._blend(arrays, path, widen, narrow)).view(first.dtype)
+            average = torch.from_numpy(self._blend(arrays, path, Bits(widen, narrow))).view(
+                first.dtype
+            )
         else:
             arrays = [tensor.numpy(force=True) for tensor in tensors]
-            average = torch.from_numpy(self._blend(arrays, path))
+            average = torch.from_numpy(self._blend(arrays, path, None))
         if not first.is_contiguous():
             average = torch.empty_like(first, device="cpu").copy_(average)
         return average.to(first.device)
 
     def _arrays(self, arrays: list[Any], path: str) -> Any:
-        _check_alike(arrays, path)
+        self._check_alike(arrays, path)
         if arrays[0].dtype.kind not in "biufc":
             raise TypeError(f"fedavg cannot average {path}, whose dtype is {arrays[0].dtype}.")
-        average = self._blend([np.asarray(array) for array in arrays], path)
+        average = self._blend([np.asarray(array) for array in arrays], path, None)
         return average[()] if isinstance(arrays[0], np.generic) else average
 
-    def _blend(
-        self, arrays: list[NDArray[Any]], path: str, widen: Any = None, narrow: Any = None
-    ) -> NDArray[Any]:
-        first = arrays[0]
-        flats = [array.reshape(-1) for array in arrays]
-        rounds = first.dtype.kind in "biu" and narrow is None
-        wide = np.result_type(first.dtype, np.float64)
-        result = np.empty(first.size, first.dtype)
-        identical = _identical(flats)
-        shares = np.ones(1) if identical else self._shares
-        span = max(_BATCH_BYTES // (len(flats) * first.itemsize) // _BLOCK, 1) * _BLOCK
-        for start in range(0, first.size, _BLOCK):
-            blocks = [flat[start : start + _BLOCK] for flat in flats[: len(shares)]]
-            numbers = [widen(block) for block in blocks] if widen else blocks
-            total = _weighted_sum(numbers, shares, wide)
-            if not np.isfinite(total).all():
-                _blame(numbers, path)
-            if identical:
-                total = blocks[0]
-            elif narrow or rounds:
-                total = narrow(total) if narrow else np.rint(total)
-            result[start : start + _BLOCK] = total
-            stop = start + _BLOCK
-            if stop % span == 0 or stop >= first.size:
-                for flat in flats:
-                    mapped.release(flat[(stop - 1) // span * span : stop])
-        return result.reshape(first.shape)
+    def _check_alike(self, values: list[Any], path: str) -> None:
+        first = values[0]
+        for index, value in enumerate(values, self._skipped):
+            if value.shape != first.shape or value.dtype != first.dtype:
+                raise ValueError(
+                    f"{path} has shape {tuple(value.shape)} and dtype {value.dtype} in input "
+                    f"{index}, but {tuple(first.shape)} and {first.dtype} in input 0."
+                )
 
 
-def _weighted_sum(blocks: list[NDArray[Any]], shares: NDArray[Any], wide: Any) -> NDArray[Any]:
-    """Sums in input order without BLAS, so the bits do not depend on the machine."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        total = np.zeros(len(blocks[0]), wide)
-        rows = max(_BLOCK // max(len(total), 1), 1)
-        for start in range(0, len(blocks), rows):
-            terms = np.array(blocks[start : start + rows], wide)
-            terms *= shares[start : start + rows, None]
-            total += terms[0] if len(terms) == 1 else terms.sum(axis=0)
-        return total
+class _Stream(_Average):
+    """Takes models one at a time. Each is walked beside the first, which gives the structure."""
+
+    def __init__(self, weights: list[float] | None) -> None:
+        super().__init__(self._add)
+        self._weights = weights
+        self._sums: dict[str, RunningSum] = {}
+        self._ties: dict[str, list[str]] = {}  # for each input, the first path with that tensor
+        self._paths: dict[Any, str] = {}
+        self._count = 0
+        self._finished = False
+
+    def average(self, models: Iterator[Any]) -> Any:
+        first = None
+        for model in models:
+            if self._weights is None or self._count < len(self._weights):
+                first = first if self._count else model
+                self._skipped, self._paths = self._count - 1, {}
+                self.of([first, model], "model")
+                self._done.clear()
+            self._count += 1
+        _check_count(self._count, self._weights)
+        self._blend, self._finished = self._finish, True
+        return self.of([first], "model")
+
+    def _tie(self, values: list[Any], path: str) -> Any:
+        if self._finished:
+            return tuple(self._ties[path])
+        self._ties.setdefault(path, []).append(self._paths.setdefault(_identity(values[1]), path))
+        return path
+
+    def _add(self, arrays: list[NDArray[Any]], path: str, bits: Bits | None) -> NDArray[Any]:
+        if path not in self._sums:
+            self._sums[path] = RunningSum(arrays[1], path, bits)
+        weight = self._weights[self._count] if self._weights else 1.0
+        self._sums[path].add(arrays[1], weight, self._count)
+        return arrays[0]
+
+    def _finish(self, arrays: list[NDArray[Any]], path: str, bits: Bits | None) -> NDArray[Any]:
+        return self._sums.pop(path).finish()
 
 
-def _identical(flats: list[NDArray[Any]]) -> bool:
-    first = flats[0]
-    head = first[:16].tobytes()
-    if any(flat[:16].tobytes() != head for flat in flats):
-        return False
-    source = mapped.origin(first)
-    for flat in flats[1:]:
-        if source and mapped.origin(flat) == source:
-            continue
-        steps = range(0, first.size, _BLOCK)
-        same = all(flat[i : i + _BLOCK].tobytes() == first[i : i + _BLOCK].tobytes() for i in steps)
-        mapped.release(flat)
-        if not same:
-            return False
-    return True
-
-
-def _blame(blocks: list[NDArray[Any]], path: str) -> None:
-    for index, block in enumerate(blocks):
-        if not np.isfinite(block).all():
-            what = "NaN" if np.isnan(block).any() else "infinity"
-            raise ValueError(f"{path} holds {what} in input {index}, so it cannot be averaged.")
-    raise ValueError(f"The average of {path} overflows.")
-
-
-def _check_alike(values: list[Any], path: str) -> None:
-    first = values[0]
-    for index, value in enumerate(values):
-        if value.shape != first.shape or value.dtype != first.dtype:
-            raise ValueError(
-                f"{path} has shape {tuple(value.shape)} and dtype {value.dtype} in input {index}, "
-                f"but {tuple(first.shape)} and {first.dtype} in input 0."
-            )
-
-
-def _tensor_identity(tensor: Any) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+def _identity(value: Any) -> Any:
+    if not is_tensor_type(type(value)):
+        return id(value)
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
 
 
 def _family(value: Any) -> str:

@@ -17,7 +17,7 @@ def copy_state(values: Mapping[str, Any]) -> dict[str, Any]:
     copied = {}
     for name, value in values.items():
         try:
-            copied[name] = _copy(value, memo)
+            copied[name] = deep_copy(value, memo)
         except (TypeError, RuntimeError, NotImplementedError) as error:
             refused = Refused(
                 value,
@@ -29,7 +29,7 @@ def copy_state(values: Mapping[str, Any]) -> dict[str, Any]:
     return copied
 
 
-def _copy(value: Any, memo: dict[int, Any]) -> Any:
+def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
     """`copy.deepcopy`, with short cuts for what most states are made of."""
     kind = type(value)
     if kind in ATOMS:
@@ -43,7 +43,7 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
     elif kind is dict:
         mapping = memo[id(value)] = {}
         for key, item in value.items():
-            mapping[key if type(key) in ATOMS else _copy(key, memo)] = _copy(item, memo)
+            mapping[key if type(key) in ATOMS else deep_copy(key, memo)] = deep_copy(item, memo)
     else:
         # deepcopy refuses a tensor with a history, and gives a slice the whole storage behind it.
         for part in walk(value, enter=lambda part: id(part) not in memo):

@@ -1,11 +1,11 @@
 """The aggregator's and a site's part of a run. Runtimes carry state between the two."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from convoyfl.codec.walk import is_mutable_type
 from convoyfl.errors import Failure, FlowError
+from convoyfl.flow.copying import deep_copy
 from convoyfl.flow.metrics import running_step
 from convoyfl.flow.spec import FLSpec
 from convoyfl.flow.steps import location, place_of
@@ -126,7 +126,7 @@ class SiteSide(_Side):
                 continue
             # After `self.best = self.model` a site must be able to train one and keep the other.
             is_alias = id(value) in seen and is_mutable_type(type(value))
-            attributes[name] = copy.deepcopy(value) if is_alias else value
+            attributes[name] = deep_copy(value, {}) if is_alias else value
             seen.add(id(value))
 
     def run(self, step: str) -> str:
