@@ -169,12 +169,16 @@ def leads_to_positional_join(flow_class: type, site_step: str) -> bool:
     return any(name in positional for name in joins) if joins else bool(positional)
 
 
-def _positional_use(flow_class: type, function: Any, index: int, seen: set[Any]) -> str | None:
+def _positional_use(
+    flow_class: type, function: Any, given: int | str, seen: set[Any]
+) -> str | None:
+    """`given` is the position or the name of the parameter that has an item per site."""
     tree = _tree(function)
-    if tree is None or index >= len(tree.args.args) or (function, index) in seen:
+    if tree is None or (function, given) in seen:
         return None
-    seen.add((function, index))
-    scan = PositionScan(tree, tree.args.args[index].arg)
+    seen.add((function, given))
+    names = dict(enumerate(each.arg for each in [*tree.args.posonlyargs, *tree.args.args]))
+    scan = PositionScan(tree, given if isinstance(given, str) else names.get(given, ""))
     if found := scan.positional_use():
         code = function.__code__
         return f"{code.co_filename}:{code.co_firstlineno + found[0] - 1} {found[1]}"
@@ -183,6 +187,7 @@ def _positional_use(flow_class: type, function: Any, index: int, seen: set[Any])
         for helper in helpers:
             if isinstance(helper, FunctionType) and helper.__globals__ is function.__globals__:
                 offset = is_method and helper.__code__.co_varnames[:1] in (("self",), ("cls",))
-                if reason := _positional_use(flow_class, helper, position + offset, seen):
+                parameter = position if isinstance(position, str) else position + offset
+                if reason := _positional_use(flow_class, helper, parameter, seen):
                     return reason
     return None

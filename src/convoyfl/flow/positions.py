@@ -24,11 +24,13 @@ class PositionScan:
                 return getattr(node, "lineno", 1), reason
         return None
 
-    def handed_to(self) -> Iterator[tuple[str, bool, int]]:
-        """Each helper that is given such a list: its name, if it is a method, and the position."""
+    def handed_to(self) -> Iterator[tuple[str, bool, int | str]]:
+        """Each helper given such a list: its name, if it is a method, and position or keyword."""
         for node in self._nodes:
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
-                for position, argument in enumerate(node.args):
+                given: list[tuple[int | str, ast.expr]] = [*enumerate(node.args)]
+                given += [(word.arg or "", word.value) for word in node.keywords]
+                for position, argument in given:
                     if self._per_site(argument):
                         yield _callee(node), isinstance(node.func, ast.Attribute), position
 
@@ -79,8 +81,14 @@ class PositionScan:
     def _per_site(self, node: ast.AST) -> bool:
         if isinstance(node, _COMPREHENSIONS):
             return len(node.generators) == 1 and self._per_site(node.generators[0].iter)
+        if isinstance(node, ast.Subscript):
+            return isinstance(node.slice, ast.Slice) and self._per_site(node.value)
         if isinstance(node, ast.Call):
-            return _callee(node) in _KEEPS_ORDER and any(map(self._per_site, node.args[:1]))
+            axes = [word.value for word in node.keywords if word.arg in ("axis", "dim")]
+            axes += node.args[1:] if _callee(node) == "stack" else []
+            sites_first = all(ast.unparse(axis) == "0" for axis in axes)
+            keeps_order = _callee(node) in _KEEPS_ORDER and sites_first
+            return keeps_order and any(map(self._per_site, node.args[:1]))
         return isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in self._lists
 
     def _mentions(self, node: ast.AST) -> bool:
@@ -92,6 +100,8 @@ class PositionScan:
     def _spread(self) -> bool:
         before = len(self._lists), len(self._derived)
         for node in self._nodes:
+            if isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
+                node = ast.Assign([node.target], node.value)
             if isinstance(node, ast.Assign) and self._mentions(node.value):
                 for target in node.targets:
                     names = {ast.unparse(each) for each in getattr(target, "elts", [target])}
