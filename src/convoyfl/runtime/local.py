@@ -1,8 +1,9 @@
 """Runs flows on one machine, as a simulation of a federation."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from convoyfl.errors import UnknownRun
@@ -12,11 +13,17 @@ from convoyfl.flow.spec import FLSpec, RunRequest, Runtime, adopt_run
 from convoyfl.runtime.handle import Run
 from convoyfl.runtime.local_run import LocalRun
 from convoyfl.runtime.options import Types, type_names, type_rule
-from convoyfl.runtime.simulated_sites import InProcessSites, SiteRecipe
+from convoyfl.runtime.simulated_sites import InProcessSites, SiteRecipe, Sites
+
+if TYPE_CHECKING:
+    from convoyfl.runtime.ray_pool import Pool
 
 
 class LocalRuntime(Runtime):
-    """Runs each site's steps in turn. A step's exception reaches the caller as it is."""
+    """Simulates the sites in this process, or with `backend="ray"` in `num_actors` Ray actors.
+
+    Aggregator steps always run in this process. A step's exception reaches the caller as it is.
+    """
 
     def __init__(
         self,
@@ -40,6 +47,15 @@ class LocalRuntime(Runtime):
         type_names("trusted_types", trusted_types)  # only checked: here all code is the user's own
         # Weak, or a loop of runs would keep every flow and its model alive.
         self._runs: WeakValueDictionary[str, Run] = WeakValueDictionary()
+        self._pool: Pool | None = None
+        if backend == "ray":
+            from convoyfl.runtime.ray_cluster import connect
+
+            if type(num_actors) is not int or num_actors < 1:
+                raise ValueError(f"num_actors must be 1 or more, not {num_actors!r}.")
+            self._num_actors = num_actors
+            self._connect = partial(connect, dashboard_host, dashboard_port)
+            self._current_pool()  # refuses impossible requests now, and starts the actors early
 
     @property
     def aggregator(self) -> str:
@@ -76,6 +92,12 @@ class LocalRuntime(Runtime):
             raise UnknownRun(f"This runtime has no run {run_id!r}.")
         return self._runs[run_id]
 
+    def close(self) -> None:
+        """End the Ray actors, which frees what they reserve. A later run starts new ones."""
+        if self._pool:
+            self._pool.close()
+        self._pool = None
+
     def launch(self, flow: FLSpec, request: RunRequest) -> Run:
         if request.resume:
             raise ValueError(
@@ -91,9 +113,24 @@ class LocalRuntime(Runtime):
         recipe = SiteRecipe(
             type(flow), self, analysis.site_seed(flow), self._type_rule, flow.checkpoint
         )
-        make_sites = partial(InProcessSites, recipe, self._collaborators)
+        make_sites: Callable[[], Sites] = partial(InProcessSites, recipe, self._collaborators)
+        if self.backend == "ray":
+            from convoyfl.runtime.ray_sites import RaySites
+
+            make_sites = partial(RaySites, self._current_pool(), recipe, self._collaborators)
         run = LocalRun(flow, self._aggregator, make_sites, self._type_rule, request.blocking)
         self._runs[run.id] = run
         adopt_run(flow, run)
         run.start()
         return run
+
+    def _current_pool(self) -> "Pool":
+        """The actors, replaced if the sites have been changed or Ray has been restarted."""
+        job = self._connect()
+        from convoyfl.runtime.ray_pool import Pool, deal
+
+        plan = deal(self._collaborators, self._num_actors)
+        if self._pool is None or (self._pool.job, self._pool.plan) != (job, plan):
+            self.close()
+            self._pool = Pool(job, plan)
+        return self._pool

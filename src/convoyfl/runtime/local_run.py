@@ -14,12 +14,13 @@ from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
 from convoyfl.errors import AGGREGATOR, ExperimentStopped, Failure, Kind
 from convoyfl.flow.participants import Aggregator
+from convoyfl.flow.recording import recording
 from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
 from convoyfl.flow.spec import FLSpec, blank
 from convoyfl.jobs import Cursor
 from convoyfl.messages import ENDED, Event, Metric, RunInfo, Status, TypeRule
 from convoyfl.runtime.handle import Run, new_run_id
-from convoyfl.runtime.simulated_sites import Report, Sites, enforce, recording
+from convoyfl.runtime.simulated_sites import Report, Sites, enforce
 from convoyfl.runtime.snapshots import Snapshot, Snapshots
 
 
@@ -141,6 +142,7 @@ class LocalRun(Run):
                 self._record("started")
                 self._sites = self._make_sites()
                 with closing(self._sites) as sites:
+                    sites.start()
                     self._run_steps(
                         AggregatorSide(flow, self._aggregator.load_private_attributes()), sites
                     )

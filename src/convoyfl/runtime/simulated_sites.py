@@ -1,8 +1,6 @@
 """The sites of a simulation, in whichever process holds them."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +8,7 @@ from convoyfl.codec.encoder import Inspector
 from convoyfl.codec.guard import Guard
 from convoyfl.flow.copying import copy_state
 from convoyfl.flow.participants import Collaborator
+from convoyfl.flow.recording import recording
 from convoyfl.flow.sides import SiteSide
 from convoyfl.flow.spec import FLSpec, Runtime, blank
 from convoyfl.jobs import Cursor
@@ -38,6 +37,9 @@ class SiteRecipe:
 
 class Sites(Protocol):
     running: tuple[str, str | None] | None  # the site and step to blame for an exception
+
+    def start(self) -> None:
+        """Build every site's private attributes."""
 
     def run_round(self, cursor: Cursor, names: list[str], sent: dict[str, Any]) -> list[Report]: ...
 
@@ -77,8 +79,16 @@ class SimulatedSite:
 
 class InProcessSites:
     def __init__(self, recipe: SiteRecipe, participants: Iterable[Collaborator]) -> None:
-        self._sites = {each.name: SimulatedSite(recipe, each) for each in participants}
+        self._recipe = recipe
+        self._participants = list(participants)
+        self._sites: dict[str, SimulatedSite] = {}
         self.running: tuple[str, str | None] | None = None
+
+    def start(self) -> None:
+        for each in self._participants:
+            self.running = each.name, None
+            self._sites[each.name] = SimulatedSite(self._recipe, each)
+        self.running = None
 
     def run_round(self, cursor: Cursor, names: list[str], sent: dict[str, Any]) -> list[Report]:
         reports = []
@@ -94,29 +104,3 @@ class InProcessSites:
 
     def close(self) -> None:
         self._sites.clear()
-
-
-class _Tee:
-    def __init__(self, stream: Any, copy: list[str]) -> None:
-        self._stream = stream
-        self._copy = copy
-
-    def write(self, text: str) -> Any:
-        self._copy.append(text)
-        return self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-@contextmanager
-def recording(wanted: bool) -> Iterator[Callable[[], str]]:
-    """Lets prints through, and gives a function that returns them."""
-    copy: list[str] = []
-    if not wanted:
-        yield str
-        return
-    out: Any = _Tee(sys.stdout, copy)
-    err: Any = _Tee(sys.stderr, copy)
-    with redirect_stdout(out), redirect_stderr(err):
-        yield lambda: "".join(copy)

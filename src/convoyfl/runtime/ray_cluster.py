@@ -1,0 +1,75 @@
+"""Connects to the running Ray cluster, or starts one that stays on this machine."""
+
+import atexit
+import importlib.util
+import os
+import shutil
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from convoyfl.errors import ConvoyError
+
+
+def connect(dashboard_host: str | None, dashboard_port: int | None) -> str:
+    """Returns a name for the connection, which changes when Ray is shut down and started again."""
+    if importlib.util.find_spec("ray") is None:
+        raise ConvoyError('backend="ray" needs Ray. Install it: pip install "convoyfl[ray]"')
+    if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # sites often print alike, and each counts
+        if _cluster_is_running():
+            import ray
+
+            ray.init()
+        else:
+            _start(dashboard_host, dashboard_port)
+    context = sys.modules["ray"].get_runtime_context()
+    return f"{context.get_node_id()}/{context.get_job_id()}"
+
+
+def _cluster_is_running() -> bool:
+    """Looks where `ray.init()` would. Ray cannot be asked: it reads its settings on import."""
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    if address := os.environ.get("RAY_ADDRESS"):
+        return address != "local"
+    return Path(folder, "ray", "ray_current_cluster").exists()
+
+
+def _start(dashboard_host: str | None, dashboard_port: int | None) -> None:
+    # Even with usage statistics off, Ray asks cloud metadata addresses which provider it runs on,
+    # unless $HOME has this file. Its services get a home of their own, and workers the real one.
+    home = tempfile.mkdtemp(prefix="convoy-ray-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH", f"{home}/.ray/auth_token")  # Ray makes it there
+    options: dict[str, Any] = {
+        "include_dashboard": bool(dashboard_host or dashboard_port),
+        "dashboard_host": dashboard_host or "127.0.0.1",
+        "dashboard_port": dashboard_port,
+        "runtime_env": {"env_vars": {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}},
+    }
+    with _environment(
+        HOME=home,
+        PYTHONUSERBASE=site.getuserbase(),
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback, on Linux too
+    ):
+        import ray
+
+        ray.init("local", **options)
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
