@@ -6,7 +6,6 @@ import itertools
 import json
 import re
 import shlex
-import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,14 +16,19 @@ from convoyfl.errors import FlowError
 
 _EXPORT = re.compile(r"\s*#\s*\|\s*export[is]?\s*$")
 _DEFAULT_EXP = re.compile(r"^\s*#\s*\|\s*default_exp\b", re.MULTILINE)
-_MAGIC = re.compile(r"(\s*)(\w+\s*=\s*)?[!%]")
+_MAGIC = re.compile(r"(\s*)((\w+\s*=\s*)?[!%]|\?|pip3?\s|[\w.]+\?{1,2}\s*$)")
 _PIP = re.compile(
-    r"\s*[!%]\s*(?:\S*python\S*\s+-m\s+|\{sys\.executable\}\s+-m\s+|uv\s+)?pip3?\s+install\b"
+    r"\s*[!%]?\s*(?:\S*python\S*\s+-m\s+|\{sys\.executable\}\s+-m\s+|uv\s+)?"
+    r"pip3?(?:\s+-\S+)*\s+install\b"
 )
+# Only outside quotes: inside them, a semicolon leads a requirement's marker.
+_COMMAND_END = re.compile(r"""(?:&&|;)(?=(?:[^'"]|'[^']*'|"[^"]*")*$)""")
+_COMMENT = re.compile(r"(^|\s)#.*")
 _PYTHON_CELL_MAGICS = ("%%time", "%%capture", "%%prun")
 _OPTIONS_WITH_VALUE = {
     *("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "-c", "--constraint"),
     *("-t", "--target", "--trusted-host", "--progress-bar", "--upgrade-strategy", "--timeout"),
+    *("-e", "--editable", "--no-binary", "--only-binary", "--cache-dir", "--root-user-action"),
 }
 
 
@@ -78,10 +82,18 @@ class Notebook:
                 ) from None
             notebook.cells.append((number, len(lines) + 1))
             lines += code
-            for line in "\n".join(cell).replace("\\\n", " ").split("\n"):
-                if pip := _PIP.match(line):
-                    words = shlex.split(line[pip.end() :], comments=True)
+            for line, command in _shell_commands(cell, code):
+                if pip := _PIP.match(command):
+                    try:
+                        words = shlex.split(_COMMENT.sub("", command[pip.end() :]))
+                    except ValueError as error:
+                        raise FlowError(f"{path}, cell {number}, line {line}: {error}") from None
                     notebook.requirements += _requirements(words, path.parent)
+        if not notebook.cells:
+            raise UnmarkedNotebook(
+                f"{path} has no cell that starts with `#| export`. Put that line first in each "
+                "cell that the flow needs, and save the notebook."
+            )
         notebook.source = "\n".join(lines) + "\n"
         return notebook
 
@@ -91,7 +103,7 @@ class Notebook:
         hidden = {ast.dump(n) for s in self.unexported for n in ast.walk(s) if _is_def(n)}
         for function in functions:
             try:
-                live = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
+                live = _first_statement(inspect.getsource(function.__code__))
             except (OSError, SyntaxError):
                 continue
             if not _is_def(live) or "get_ipython" in function.__code__.co_names:
@@ -110,6 +122,13 @@ class Notebook:
 
 class UnmarkedNotebook(FlowError, ValueError):
     pass
+
+
+def _first_statement(source: str) -> ast.AST:
+    """Without dedenting, which would change strings of several lines."""
+    if not source[:1].isspace():
+        return ast.parse(source).body[0]
+    return ast.parse(f"if 1:\n{source}").body[0].body[0]  # type: ignore[attr-defined, no-any-return]
 
 
 def _is_def(node: ast.AST) -> bool:
@@ -140,27 +159,40 @@ def _without_magics(cell: list[str]) -> list[str]:
                     break
 
 
-def _requirements(words: list[str], folder: Path) -> Iterator[str]:
+def _shell_commands(cell: list[str], code: list[str]) -> Iterator[tuple[int, str]]:
+    """The commands on the lines that are not Python, each with its line number."""
+    text = ""
+    for number, (written, kept) in enumerate(zip(cell, code, strict=True), 1):
+        if written != kept:
+            text += written.removesuffix("\\")
+            if not written.endswith("\\"):
+                yield from ((number, command) for command in _COMMAND_END.split(text))
+                text = ""
+
+
+def _requirements(words: list[str], folder: Path, within: tuple[Path, ...] = ()) -> Iterator[str]:
     rest = iter(words)
     for word in rest:
-        if word in (">", "2>", "|", "&&", ";") or word.startswith((">", "2>", "&>")):
+        if word.startswith((">", "2>", "&>", "|")):
             return
-        if word in ("-r", "--requirement"):
-            yield from read_requirements(folder / next(rest, ""))
+        if option := re.fullmatch(r"(?:-[qUv]*r|--requirement=?)(.*)", word):
+            yield from read_requirements(folder / (option[1] or next(rest, "")), within)
         elif word in _OPTIONS_WITH_VALUE:
             next(rest, None)
         elif not word.startswith("-") and not _is_runtime_itself(word):
             yield word
 
 
-def read_requirements(path: Path) -> Iterator[str]:
+def read_requirements(path: Path, within: tuple[Path, ...] = ()) -> Iterator[str]:
+    """`within` has the files that led to this one, which may name each other."""
     try:
-        lines = path.read_text("utf-8-sig").splitlines()
+        lines = [] if path.resolve() in within else path.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise FlowError(f"The requirements file {path} cannot be read: {error}") from None
-    for line in (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines):
+    for line in (_COMMENT.sub("", line).strip() for line in lines):
         if line:
-            yield from _requirements(line.split() if line[0] == "-" else [line], path.parent)
+            words = line.split() if line[0] == "-" else [line]
+            yield from _requirements(words, path.parent, (*within, path.resolve()))
 
 
 def _is_runtime_itself(requirement: str) -> bool:
