@@ -1,4 +1,4 @@
-"""Recipes for NumPy's and pandas' objects, whose own ways back would trust the bytes too far."""
+"""Recipes for NumPy, SciPy and pandas objects, whose own ways back trust the bytes too far."""
 
 import sys
 from typing import Any
@@ -26,6 +26,8 @@ def recipe_for(value: Any) -> Recipe | None:
         return Recipe(make_masked, (value.data, value.mask, value.fill_value), holds_objects=True)
     if kind.__module__.startswith("numpy.random"):
         return _random_recipe(value)
+    if kind.__module__ == "scipy.sparse._dok":
+        return Recipe(make_dictionary_of_keys, (value.tocoo(),), holds_objects=True)
     if kind.__module__.startswith("pandas"):
         return _pandas_recipe(value)
     return None
@@ -40,6 +42,7 @@ def _describe(dtype: np.dtype[Any]) -> object:
         "names": list(dtype.names or ()),
         "formats": [dtype.fields[name][0] for name in dtype.names or ()],
         "offsets": [dtype.fields[name][1] for name in dtype.names or ()],
+        "titles": [(*dtype.fields[name], None)[2] for name in dtype.names or ()],
         "itemsize": dtype.itemsize,
         "aligned": dtype.isalignedstruct,
     }
@@ -73,7 +76,7 @@ def _pandas_recipe(value: Any) -> Recipe | None:
 
 
 def make_scalar(array: NDArray[Any]) -> Any:
-    return np.asarray(array)[()]
+    return np.ndarray.view(array)[()]
 
 
 def make_dtype(description: Any) -> Any:
@@ -88,11 +91,17 @@ def make_object_array(dtype: np.dtype[Any], shape: tuple[int, ...], items: list[
 
 
 def make_subclass(array: NDArray[Any], name: str) -> Any:
-    return array.view({"matrix": np.matrix, "recarray": np.recarray, "memmap": np.ndarray}[name])
+    return np.ndarray.view(
+        array, {"matrix": np.matrix, "recarray": np.recarray, "memmap": np.ndarray}[name]
+    )
 
 
 def make_masked(data: NDArray[Any], mask: Any, fill_value: Any) -> Any:
     return np.ma.masked_array(data, mask, fill_value=fill_value)
+
+
+def make_dictionary_of_keys(matrix: Any) -> Any:
+    return type(matrix).todok(matrix)
 
 
 def make_seed_sequence(state: dict[str, Any]) -> Any:

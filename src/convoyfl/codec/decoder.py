@@ -132,6 +132,9 @@ class Decoder:
         if not self.may_build(make, tag):
             name = getattr(make, "__qualname__", type(make).__qualname__)
             raise Refused(None, f"asks for a call of {name}, which is not a safe constructor.")
+        # A range is a few bytes that a container's constructor would expand without end.
+        if range in map(type, arguments) and make is not iter:
+            raise ValueError("a range is no argument for a constructor")
         if tag == nodes.NEW:
             value = make.__new__(make, *arguments, **keywords or {})
         else:
@@ -144,15 +147,16 @@ class Decoder:
     def _fill(self, value: Any, items: Any, keys: Any, values: Any, state: Any) -> None:
         if not self.may_fill(value):
             raise TypeError("it tries to change an object that the whole process shares")
+        # Methods are taken from the class: the object's own attributes are the sender's choice.
         for item in self._items(items):
-            value.append(item)
+            type(value).append(value, item)
         for key, item in zip(self._items(keys), self._items(values), strict=True):
             value[key] = item
         state = self._items([state])[0]
         if state is None:
             return
         if hasattr(type(value), "__setstate__") and not _is_tensor(value):
-            value.__setstate__(state)
+            type(value).__setstate__(value, state)
             return
         attributes, slots = state if type(state) is tuple else (state, None)
         if attributes:

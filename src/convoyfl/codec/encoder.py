@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl import limits
-from convoyfl.codec import arrays, nodes, standard
+from convoyfl.codec import arrays, hugging_face, nodes, standard
 from convoyfl.codec.buffers import IN_SKELETON, Bytes, Packer, Shelf
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.nodes import Recipe
@@ -113,6 +113,8 @@ class Encoder:
     def other(self, value: Any, depth: int) -> Any:
         if isinstance(value, _NAMED):
             return self.name(value, getattr(value, "__qualname__", value.__name__))
+        if dotted(type(value)) == "torch.layout":
+            return self.name(value, str(value).removeprefix("torch."))
         if recipe := self.recipe(value):
             return self.from_recipe(value, recipe, depth)
         return self._reduced(value, self.reduce(value), depth)
@@ -123,7 +125,7 @@ class Encoder:
             from convoyfl.codec import tensors
 
             return tensors.recipe_for(value)
-        if package in ("numpy", "pandas"):
+        if package in ("numpy", "pandas", "scipy"):
             return arrays.recipe_for(value)
         return standard.recipe_for(value)
 
@@ -139,13 +141,14 @@ class Encoder:
             return type(value), (value.value,)
         try:
             custom = copyreg.dispatch_table.get(type(value))
-            return custom(value) if custom else value.__reduce_ex__(4)
+            reduced = custom(value) if custom else value.__reduce_ex__(4)
         except Exception:
             raise Refused(
                 value,
                 f"is a {dotted(type(value))}, which cannot be turned into data. Make it a "
                 "private attribute, or give it a name with a leading underscore.",
             ) from None
+        return hugging_face.portable(reduced)
 
     def name(self, value: Any, name: str) -> Any:
         module = "builtins" if value is Ellipsis else _module_of(value, name)

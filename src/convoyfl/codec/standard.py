@@ -29,6 +29,8 @@ def recipe_for(value: Any) -> Recipe | None:
         return Recipe(make_mapping_proxy, (dict(value),), holds_objects=True)
     if kind is functools.partial and isinstance(value.func, types.FunctionType):
         return Recipe(make_partial, (value.func, value.args, value.keywords), holds_objects=True)
+    if kind is types.MethodType and isinstance(value.__func__, types.FunctionType):
+        return Recipe(make_method, (value.__func__, value.__self__), holds_objects=True)
     if isinstance(value, logging.Logger):
         return Recipe(make_logger, (value.name,))
     return None
@@ -64,6 +66,12 @@ def make_partial(function: Callable[..., Any], arguments: Any, keywords: Any) ->
     if not isinstance(function, types.FunctionType):
         raise TypeError("a partial must wrap a function")
     return functools.partial(function, *arguments, **keywords)
+
+
+def make_method(function: Callable[..., Any], owner: Any) -> Any:
+    if not isinstance(function, types.FunctionType):
+        raise TypeError("a method must wrap a function")
+    return types.MethodType(function, owner)
 
 
 def make_logger(name: str) -> logging.Logger:

@@ -57,6 +57,8 @@ def raw_bytes(data: Any) -> NDArray[np.uint8]:
 
 
 def from_bytes(raw: NDArray[np.uint8], dtype: Any) -> Any:
+    if type(raw) is not np.ndarray:
+        raise TypeError("a tensor's bytes must be an array")
     if not raw.size:
         return torch.empty(0, dtype=dtype)
     flat = torch.from_numpy(raw)

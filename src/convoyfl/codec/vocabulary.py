@@ -9,6 +9,7 @@ import builtins
 import dataclasses
 import enum
 import importlib
+import io
 import pkgutil
 import re
 import sys
@@ -18,9 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from convoyfl.codec.hugging_face import is_kernel_function
 from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
-
-RECIPES = ("convoyfl.codec.arrays", "convoyfl.codec.tensors", "convoyfl.codec.standard")
 
 # Called with whatever arguments the bytes give, so each must be harmless for all of them.
 _CONSTRUCTORS = re.compile(
@@ -31,7 +31,7 @@ _CONSTRUCTORS = re.compile(
     r"|pathlib(\._local)?\.(Pure)?(Posix|Windows)Path"
     r"|torch\.(Size|device)"
     r"|convoyfl\.errors\.Failure"
-    r"|convoyfl\.codec\.(arrays|tensors|standard)\.make_\w+"
+    r"|convoyfl\.codec\.(arrays|tensors|standard|hugging_face)\.make_\w+"
     r"|pandas\.(core\.indexes|_libs)[\w.]*\.(_new_\w*Index|_unpickle_\w+|_\w+_unpickle)"
     r"|(pandas\._libs|sklearn|scipy\.spatial)[\w.]*\.(__pyx_unpickle_\w+|newObj)"
 )
@@ -52,6 +52,7 @@ _VALUES = re.compile(
     r"|numpy\.(mean|median|max|min|sum|std)"
     r"|sklearn\.(metrics|feature_selection)\.[\w.]+"
     r"|transformers\.(optimization|activations|loss)\.[\w.]+"
+    r"|(transformers|peft)\.[\w.]+\.(forward|_?prepare_\w+_for_generation)"
     r"|pandas(\._libs\.[\w.]+)?\.(NA|NaT)"
 )
 _BASES = (
@@ -65,7 +66,7 @@ _BASES = (
 # The only modules that bytes can cause to be imported, beside those that the flow itself imports.
 _IMPORTABLE = re.compile(
     r"argparse|collections|datetime|decimal|fractions|pathlib(\._local)?|uuid|types"
-    r"|convoyfl\.(errors|flow\.sides|codec\.(arrays|tensors|standard))"
+    r"|convoyfl\.(errors|flow\.sides|codec\.(arrays|tensors|standard|hugging_face))"
     r"|torch|torch\.(nn|optim)(\.\w+)*|pandas|pandas\.(arrays|core|_libs)(\.\w+)*"
     r"|scipy\.(sparse|interpolate|stats|spatial)(\.\w+)*|sklearn\.(?!datasets|externals)[\w.]+"
     r"|transformers\.(models|generation|loss|activations|pytorch_utils|optimization)(\.\w+)*"
@@ -128,6 +129,7 @@ class Vocabulary:
                 found = (
                     vars(found).get(part) if isinstance(found, type | types.ModuleType) else None
                 )
+            found = found.__func__ if isinstance(found, staticmethod | classmethod) else found
             if found is None and module == "builtins" and name == "NoneType":
                 found = type(None)
             elif found is None or not self._admits(found, f"{module}.{name}"):
@@ -155,6 +157,8 @@ class Vocabulary:
     def _admits(self, value: Any, name: str) -> bool:
         if self.may_create(value) or self.may_call(value) or _VALUES.fullmatch(name):
             return True
+        if is_kernel_function(value):
+            return True
         if isinstance(value, types.FunctionType):
             return self.is_own(value.__module__)
         if isinstance(value, type):
@@ -164,7 +168,8 @@ class Vocabulary:
     def _holds_data(self, kind: type) -> bool:
         if self.is_own(kind.__module__):
             return True
-        if hasattr(kind, "__del__"):  # a finaliser would run on state that the bytes chose
+        # A finaliser would run on state that the bytes chose.
+        if hasattr(kind, "__del__") and kind not in (io.StringIO, io.BytesIO):
             return False
         return bool(
             _PLAIN_CLASSES.fullmatch(dotted(kind))
