@@ -95,6 +95,11 @@ class ConfigFile:
         for name in fields:
             if (text := os.environ.get(f"CONVOY_{name.upper()}")) is not None:
                 given[name] = text if name.endswith("_host") else yaml.safe_load(text)
+        for name in ("users", "allowed_data_types"):  # emptied by hand, it would admit everything
+            if name in fields and given.get(name, []) is None:
+                raise ConvoyError(
+                    f"{self._path}: {name} has no value. Write [] for none, or remove it."
+                )
         known = {name: given[name] for name in fields if given.get(name) is not None}
         try:
             return msgspec.convert(known, kind, strict=False)

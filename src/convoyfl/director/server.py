@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -157,6 +157,10 @@ class Gate:
             error = raised
         finally:
             self._live.discard(exchange)
+        if exchange is None:
+            # gRPC's client loses our reason if the call ends while it is writing its request.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(context.read(), 5)
         code = next((code for kind, code in calls.ERRORS if isinstance(error, kind)), None)
         if code is None:
             log.error(f"{call.name} failed.", exc_info=error)

@@ -9,7 +9,6 @@ import functools
 import os
 import queue
 import threading
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from pathlib import Path
@@ -17,12 +16,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from convoyfl.errors import Unreachable
-from convoyfl.loading import refuse_during_import
 from convoyfl.messages import ENDED, Empty, Event, Progress, RunInfo, RunQuery
 from convoyfl.runtime.progress import say
 from convoyfl.transport import calls
-from convoyfl.transport.connection import Backoff, Connection, connect
+from convoyfl.transport.connection import Connection, persist
 from convoyfl.transport.identity import Identity
 
 T = TypeVar("T")
@@ -65,9 +62,10 @@ class Client:
         self.identity = identity
 
     def do(self, work: Callable[[Connection], Awaitable[T]], patience: float | None = BRIEFLY) -> T:
-        """Try `work`, which must be harmless to repeat, for `patience` seconds or for ever."""
-        refuse_during_import("dials the Director")
-        future = in_background(self._persist(work, patience, say if patience is None else None))
+        """Block on `persist`. A wait with no end is announced."""
+        future = in_background(
+            persist(self.identity, work, patience, say if patience is None else None)
+        )
         try:
             return future.result()
         finally:
@@ -116,7 +114,7 @@ class Client:
                     if progress.run.status in ENDED and not progress.more:
                         return
 
-        future = in_background(self._persist(follow, None, items.put, has_connected=True))
+        future = in_background(persist(self.identity, follow, None, items.put, has_connected=True))
         future.add_done_callback(lambda _: items.put(None))
         try:
             while True:
@@ -133,28 +131,3 @@ class Client:
                     yield item
         finally:
             future.cancel()
-
-    async def _persist(
-        self,
-        work: Callable[[Connection], Awaitable[T]],
-        patience: float | None,
-        notify: Callable[[str], None] | None,
-        has_connected: bool = False,
-    ) -> T:
-        backoff, started, told = Backoff(lambda: 0.5), time.monotonic(), False
-        while True:
-            try:
-                async with connect(self.identity, patience or 10) as connection:
-                    if told and notify:
-                        notify("The Director is back.")
-                    told = False
-                    await connection.renew_certificate()
-                    return await work(connection)
-            except Unreachable as error:
-                out_of_time = patience is not None and time.monotonic() - started >= patience
-                if out_of_time or (error.lasting and not has_connected):
-                    raise
-                if notify and not told:
-                    notify(f"{error} Trying again until it is back; a stored run is not lost.")
-                told = True
-            await backoff.pause()

@@ -13,6 +13,7 @@ from typing import Any
 from convoyfl.errors import ConvoyError
 from convoyfl.flow import analysis
 from convoyfl.flow.spec import FLSpec, RunRequest, Runtime, adopt_run
+from convoyfl.loading import refuse_during_import
 from convoyfl.messages import Empty, Offer, Resumption, RunQuery, Submission, files_of
 from convoyfl.policy import Policy
 from convoyfl.runtime.client import SILENCE, Client, user_identity
@@ -185,6 +186,7 @@ class FederatedRuntime(Runtime):
 
     @cached_property
     def _client(self) -> Client:
+        refuse_during_import("dials the Director")
         return Client(
             self._director.identity() if self._director else user_identity(self._identity_folder)
         )

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convoyfl import limits
-from convoyfl.errors import StorageError
+from convoyfl.errors import ConvoyError, StorageError
 from convoyfl.messages import Blob
 from convoyfl.store.folder import sync
 from convoyfl.text import size
@@ -22,6 +22,8 @@ _discards = itertools.count()
 def storage_errors(folder: Path) -> Iterator[None]:
     try:
         yield
+    except ConvoyError:  # a broken connection is an OSError too
+        raise
     except FileNotFoundError as error:
         raise StorageError(f"Stored state is damaged: {error.filename} is missing.") from None
     except OSError as error:

@@ -202,7 +202,7 @@ class Worker(asyncio.Protocol):
                 self.data_received(data)
         with suppress(OSError, ValueError):
             status = int(self._lifeline.recv(32))
-        self._pass_on(self._failure("crash", self._describe_exit(status)))
+        self._pass_on(self._failure("crash", self._describe_exit(status), self._probe.step()[1]))
 
     async def _wait_for_exit(self, seconds: float) -> bool:
         with suppress(TimeoutError):
@@ -219,8 +219,10 @@ class Worker(asyncio.Protocol):
             (begun, step), busy = self._probe.step(), self._open_jobs > 0
             vitals = Vitals(self._probe.beats(), self._probe.work(busy), begun, bool(step), busy)
             if verdict := vigil.judge(vitals, elapsed):
+                # Over first: our signal may cut a system call short, and the step's result with it.
+                self._over = True
                 await self._ask_for_stack()
-                self._pass_on(self._failure("unresponsive", verdict))
+                self._replies.put_nowait(self._failure("unresponsive", verdict, step))
 
     async def _ask_for_stack(self) -> None:
         with suppress(psutil.Error):
@@ -243,10 +245,10 @@ class Worker(asyncio.Protocol):
             )
         return text
 
-    def _failure(self, kind: Kind, sentence: str) -> Failed:
+    def _failure(self, kind: Kind, sentence: str, step: str | None) -> Failed:
         # The dump holds files, lines and function names, and never a value.
         dump = os.pread(self._stack, 1 << 20, 0).decode(errors="replace")
         threads = [each for each in dump.split("\n\n") if "in _beat_for_ever" not in each]
         stack = "\n\n".join(each for each in threads if not each.startswith("Extension modules"))
         text = self._setup.experiment.bundle.with_cells(f"{sentence}\n{stack}".strip())
-        return Failed(kind, self._probe.step()[1], bounded(text), retry=True)
+        return Failed(kind, step, bounded(text), retry=True)

@@ -2,16 +2,18 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import grpc
 import msgspec
 from grpc import aio
 
+from convoyfl import limits
 from convoyfl.errors import ConvoyError, Unreachable
 from convoyfl.messages import Certificate, encode
 from convoyfl.store.folder import write_private
@@ -21,6 +23,10 @@ from convoyfl.transport.calls import Call
 from convoyfl.transport.diagnosis import diagnose
 from convoyfl.transport.identity import CERTIFICATE, Credentials, Identity
 from convoyfl.version import PROTOCOL, __version__
+
+T = TypeVar("T")
+
+_TOO_LARGE = "A message to or from the Director is over the limit of 64 MiB."
 
 
 class Backoff:
@@ -44,7 +50,10 @@ class Stream:
         self._connection = connection
 
     async def send(self, message: object) -> None:
-        await self.send_bytes(encode(message))
+        data = encode(message)
+        if len(data) > limits.MESSAGE_BYTES:
+            raise ValueError(_TOO_LARGE)
+        await self.send_bytes(data)
 
     async def send_bytes(self, data: bytes) -> None:
         try:
@@ -80,7 +89,7 @@ class Stream:
             if code is known:
                 return kind(details)
         if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return ValueError("A message to or from the Director is over the limit of 64 MiB.")
+            return ValueError(_TOO_LARGE)
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return ConvoyError(
                 f"What listens at {self._connection.identity.address} is no Director."
@@ -153,3 +162,33 @@ async def connect(identity: Identity, timeout: float) -> AsyncIterator[Connectio
 
 
 _ON_ITS_WAY = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
+
+
+async def persist(
+    identity: Identity,
+    work: Callable[[Connection], Awaitable[T]],
+    patience: float | None,
+    notify: Callable[[str], None] | None = None,
+    has_connected: bool = False,
+) -> T:
+    """Try `work`, which must be harmless to repeat, for `patience` seconds or for ever.
+
+    A lasting cause, such as a wrong certificate, is raised at once unless `has_connected`.
+    """
+    backoff, started, told = Backoff(lambda: 0.5), time.monotonic(), False
+    while True:
+        try:
+            async with connect(identity, patience or 10) as connection:
+                if told and notify:
+                    notify("The Director is back.")
+                told = False
+                await connection.renew_certificate()
+                return await work(connection)
+        except Unreachable as error:
+            out_of_time = patience is not None and time.monotonic() - started >= patience
+            if out_of_time or (error.lasting and not has_connected):
+                raise
+            if notify and not told:
+                notify(f"{error} Trying again until it is back; a stored run is not lost.")
+            told = True
+        await backoff.pause()

@@ -8,7 +8,7 @@ from convoyfl.errors import ConvoyError
 from convoyfl.messages import Certificate
 from convoyfl.store.folder import make_private, write_private
 from convoyfl.transport import calls, certificates
-from convoyfl.transport.connection import connect
+from convoyfl.transport.connection import persist
 from convoyfl.transport.identity import (
     CARD,
     CERTIFICATE,
@@ -21,7 +21,7 @@ from convoyfl.transport.identity import (
 )
 
 
-async def join(invitation_path: Path, folder: Path) -> Card:
+async def join(invitation_path: Path, folder: Path, patience: float = 15) -> Card:
     """The key is made in `folder` and stays there. Safe to repeat after a lost reply."""
     try:
         text = invitation_path.read_text("utf-8-sig")
@@ -50,8 +50,8 @@ async def join(invitation_path: Path, folder: Path) -> Card:
         write_private(next_key, certificates.new_key())
     request = Certificate(certificates.signing_request(next_key.read_bytes()))
     borrowed = Credentials(root, invitation.key.encode(), invitation.certificate.encode())
-    async with connect(Identity(card.address, card.name, borrowed), timeout=20) as connection:
-        issued = await connection.ask(calls.ENROL, request)
+    identity = Identity(card.address, card.name, borrowed)
+    issued = await persist(identity, lambda link: link.ask(calls.ENROL, request), patience)
     write_private(folder / ROOT, root)
     write_private(folder / CERTIFICATE, issued.pem)
     next_key.replace(folder / KEY)

@@ -12,7 +12,7 @@ from convoyfl.store.blobs import BlobFolder, storage_errors
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
 
-CHUNK = limits.MIB  # measured fastest; see docs/architecture.md
+CHUNK = limits.MIB
 
 
 class Corrupt(StorageError):
@@ -58,6 +58,8 @@ async def receive_files(
     wanted: list[tuple[str, int]],
     next_chunk: Callable[[], Awaitable[bytes]],
 ) -> None:
+    """A bad file is reported at the end: a sender that is still writing would not hear why."""
+    damaged = []
     for digest, start in wanted:
         path, size, hasher, at = folder.partial(digest), blobs[digest].size, new_hash(), start
         async for held in read_chunks([(path, 0, start)], CHUNK):
@@ -75,7 +77,11 @@ async def receive_files(
             path.unlink()
         if start:  # what was held may be what a power cut left
             raise Unreachable("A broken transfer has to start again.")
-        raise Corrupt(f"Stored state is damaged: {digest} fails its checksum. It was not loaded.")
+        damaged.append(digest)
+    if damaged:
+        raise Corrupt(
+            f"Stored state is damaged: {damaged[0]} fails its checksum. It was not loaded."
+        )
 
 
 def _write(path: Path, offset: int, data: bytes, also: Callable[[bytes], object]) -> None:

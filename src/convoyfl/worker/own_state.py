@@ -62,8 +62,16 @@ class OwnStateKeeper:
         self.unsaved = {}
 
     def save(self, attributes: dict[str, Any], hidden: list[str]) -> OwnState:
-        self._baseline.update(self.private)
-        unsaved = self._baseline.advanced_iterators()
+        """Ends a hand-over, whose hashes it reuses for the buffers that were just sent."""
+        try:
+            self._baseline.update(self.private)
+            return self._save(attributes, hidden, self._baseline.advanced_iterators())
+        finally:
+            self._shelf.release()
+
+    def _save(
+        self, attributes: dict[str, Any], hidden: list[str], unsaved: dict[str, str]
+    ) -> OwnState:
         while True:
             try:
                 return self._encode(attributes, hidden, unsaved)
@@ -91,10 +99,10 @@ class OwnStateKeeper:
             encoder.attributes(self._birth),
             encoder.attributes({name: self.private[name] for name in changed}),
         ]
-        if changed:
-            packer.flush()
+        packer.flush()
         private_blobs: list[Blob] = list(packer.blobs)
         tree.append(encoder.attributes({k: v for k, v in attributes.items() if k not in unsaved}))
+        packer.flush()  # so the flow's part can share its files with what was just handed on
         encoder.forget_rebuilt()  # the generators themselves are wanted here, not keys for them
         random = {"process": generators.capture(), "own": baseline.generators, "hidden": hidden}
         tree.append(encoder.attributes(random))

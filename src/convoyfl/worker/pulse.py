@@ -16,7 +16,10 @@ class Pulse:
         self.step: str | None = None
 
     def start(self, period: float) -> None:
-        threading.Thread(target=self._beat_for_ever, args=(period,), daemon=True).start()
+        thread = threading.Thread(target=self._beat_for_ever, args=(period,), daemon=True)
+        thread.start()
+        # At once, as user code may hold the GIL before the thread's first beat.
+        jobs.BEAT.pack_into(self._page, 0, 0, os.getpid(), thread.native_id)
 
     def enter(self, step: str | None) -> None:
         self._begun += 1

@@ -18,6 +18,7 @@ from convoyfl.text import bounded, printable
 _PACKAGE = str(Path(__file__).parent.parent)
 _OUR_LOOP = tuple(f"{_PACKAGE}/{part}" for part in ("worker", "flow", "bundle", "codec", "loading"))
 _LONGEST_CHAIN = 30
+_QUOTED = re.compile(r"""(?<= )(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 
 # Python's own wordings. Each group must be a word of the flow's source.
 _NAMES_ONLY = [
@@ -108,8 +109,12 @@ class _Formatter:
         if isinstance(error, Refused) and _is_ours(error):
             return error.describe(self._words)
         message = bounded(_string(error))
-        if self._words is None or not message or _is_ours(error):
+        if self._words is None or not message:
             return message
+        if _is_ours(error):  # a quoted name, as from include=, may have been made from data
+            return _QUOTED.sub(
+                lambda m: m[0] if m[0][1:-1] in (self._words or ()) else "'...'", message
+            )
         for kind, pattern in _NAMES_ONLY:
             if isinstance(error, kind) and (match := pattern.fullmatch(message)):
                 names = {word for group in match.groups("") for word in re.findall(r"\w+", group)}

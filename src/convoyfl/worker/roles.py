@@ -88,7 +88,6 @@ class CollaboratorRole(_Role):
         public = side.public()
         state = self._pack(public, self._guard)
         own = self._own.save(vars(self._flow), [])
-        self._shelf.release()
         attributes = {name: dotted(type(value)) for name, value in public.items()}
         return TaskDone(join, state, own, side.take_metrics(), seconds, attributes)
 
@@ -133,7 +132,6 @@ class AggregatorRole(_Role):
         fan_out = self._fan_out(cursor, sites) if sites else None
         checkpoint, left_out = self._checkpoint()
         own = self._own.save(vars(self._flow), side.hidden)
-        self._shelf.release()
         return StepDone(step, cursor, checkpoint, left_out, own, fan_out, side.take_metrics())
 
     def _input(self, given: SiteInput) -> Any:

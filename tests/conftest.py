@@ -1,0 +1,47 @@
+import signal
+from contextlib import ExitStack
+
+import pytest
+from support import until_all_wait
+
+from convoyfl import Collaborator
+from convoyfl.testing import Federation
+
+
+def _sites(names):
+    return [Collaborator(name, private_attributes={"gain": i + 1}) for i, name in enumerate(names)]
+
+
+@pytest.fixture(scope="session")
+def _lasting_federation():
+    with Federation(_sites("abc"), faulty_links=True) as federation:
+        yield federation
+
+
+@pytest.fixture
+def federation(_lasting_federation):
+    """Sites a, b and c. Every test shares it, so each also shows that no run leaves a trace."""
+    shared = _lasting_federation
+    yield shared
+    for envoy in shared.envoys.values():
+        envoy.link.bytes_per_second = None
+        envoy.restore()
+    for node in (shared.director, *shared.envoys.values()):
+        node.signal(signal.SIGCONT)
+        if not node.is_running:
+            node.start()
+    for run in shared.runtime().runs():
+        run.stop()
+    until_all_wait(shared)
+
+
+@pytest.fixture
+def new_federation(tmp_path):
+    with ExitStack() as stack:
+
+        def make(sites="ab", **options):
+            sites = _sites(sites) if isinstance(sites, str) else sites
+            options.setdefault("folder", tmp_path / "federation")
+            return stack.enter_context(Federation(sites, **options))
+
+        yield make

@@ -1,0 +1,35 @@
+import multiprocessing
+
+from convoyfl import FLSpec, aggregator, collaborator
+
+
+class LoadsInWorkers(FLSpec):
+    @aggregator
+    def start(self):
+        self.sites, self.totals = self.runtime.collaborators, []
+        self.next(self.train, foreach="sites")
+
+    @collaborator
+    def train(self):
+        import torch
+        from torch.utils.data import DataLoader
+
+        if not hasattr(self, "_loader"):
+            rows = torch.arange(16.0)
+            self._loader = DataLoader(rows, batch_size=4, num_workers=2, persistent_workers=True)
+        self.total = sum(float(batch.sum()) for batch in self._loader)
+        self.loaders = [child.pid for child in multiprocessing.active_children()]
+        self.next(self.join)
+
+    @aggregator
+    def join(self, inputs):
+        self.totals.append(inputs[0].total)
+        self.loaders = inputs[0].loaders
+        if len(self.totals) < 3:
+            self.next(self.train, foreach="sites")
+        else:
+            self.next(self.end)
+
+    @aggregator
+    def end(self):
+        pass

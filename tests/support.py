@@ -1,0 +1,109 @@
+"""What tests on real processes share."""
+
+import json
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from convoyfl import ExperimentFailed
+
+ROOT = Path(__file__).parent.parent
+
+
+def until(condition, timeout=60):
+    """The condition's first true value. The timeout only keeps a broken test from hanging."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def nodes(federation):
+    return [node for node in (federation.director, *federation.envoys.values()) if node.is_running]
+
+
+def workers(federation):
+    return [each for node in nodes(federation) for each in psutil.Process(node.pid).children(True)]
+
+
+def until_all_wait(federation):
+    def all_wait():
+        status = federation.runtime().status()
+        return {status.director, *status.envoys.values()} == {"waiting"} and not workers(federation)
+
+    until(all_wait)
+
+
+def start(federation, flow, sites=None, **options):
+    flow.runtime = federation.runtime(sites, **options)
+    return flow.run(mode="async")
+
+
+def finish(federation, flow, sites=None, **options):
+    return start(federation, flow, sites, **options).wait(90)
+
+
+def failure_of(federation, flow, sites=None, **options):
+    with pytest.raises(ExperimentFailed) as caught:
+        finish(federation, flow, sites, **options)
+    return caught.value
+
+
+def kinds(run):
+    return [(failure.origin, failure.kind, failure.round) for failure in run.failures]
+
+
+def command(*words):
+    return [sys.executable, "-m", "convoyfl", *map(str, words)]
+
+
+def convoy(*words, status=0, **options):
+    done = subprocess.run(command(*words), capture_output=True, text=True, timeout=90, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def convoy_json(*words):
+    return json.loads(convoy(*words, "--json"))
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path
+
+
+def python(*words, status=0, **options):
+    line = [sys.executable, *map(str, words)]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def files_holding(folder, needle):
+    found = []
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # a node may be tidying up
+            found += [path] if path.is_file() and needle in path.read_bytes() else []
+    return found
+
+
+def disk_use(folder):
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total

@@ -1,0 +1,221 @@
+"""What stays on disk, and what happens when it is full or damaged."""
+
+import pickle
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+from flows.scripted import Scripted
+from flows.stateful import SIZE, Stateful, participants
+from support import (
+    convoy,
+    convoy_json,
+    disk_use,
+    failure_of,
+    finish,
+    kinds,
+    start,
+    until,
+    until_all_wait,
+)
+
+from convoyfl import ExperimentFailed
+
+MODEL = 250_000
+MODEL_BYTES = 8 * MODEL
+
+
+def stored(node, run):
+    return disk_use(node.folder / "runs" / run.id)
+
+
+def test_use_is_bounded_while_a_run_goes_on_and_after_it(federation, tmp_path):
+    flow = Scripted(tmp_path, {"aggregator:20": "hold"}, rounds=20, size=MODEL)
+    run = start(federation, flow)
+    until(lambda: flow.calls("aggregator", 20))
+    until(lambda: stored(federation.director, run) < 4.5 * MODEL_BYTES)
+    until(lambda: stored(federation.envoys["a"], run) < 3.5 * MODEL_BYTES)
+    flow.release("aggregator")
+    run.wait(60)
+    until(lambda: MODEL_BYTES <= stored(federation.director, run) < 1.1 * MODEL_BYTES)
+    until(lambda: stored(federation.envoys["a"], run) == 0)
+    assert run.state()["model"][0] == 40
+
+
+def test_a_site_keeps_a_failed_runs_state_until_the_run_is_deleted(federation, tmp_path):
+    flow, envoy = Scripted(tmp_path, {"aggregator:2": "raise"}, size=MODEL), federation.envoys["a"]
+    run = federation.runtime().attach(failure_of(federation, flow).run_id)
+    until_all_wait(federation)
+    envoy.stop()
+    assert stored(envoy, run) >= 2 * MODEL_BYTES
+    convoy("delete", run.id, "--identity", federation.identity)
+    envoy.start()
+    until(lambda: stored(envoy, run) == 0 and stored(federation.envoys["b"], run) == 0)
+
+
+def test_leftover_files_are_swept_at_start(federation, tmp_path):
+    run = finish(federation, Scripted(tmp_path, size=MODEL))
+    until_all_wait(federation)
+    federation.director.kill()
+    runs = federation.director.folder / "runs"
+    (runs / "never-recorded").mkdir()
+    strays = [runs / "never-recorded" / "blob", runs / run.id / "aggregator" / f"{'0' * 32}.part"]
+    for path in strays:
+        path.write_bytes(b"left over")
+    federation.director.start()
+    until(lambda: not any(path.exists() for path in strays))
+    assert run.state()["model"][0] == 6
+
+
+def test_a_nodes_own_results_stay_until_its_operator_deletes_them(new_federation, tmp_path):
+    federation = new_federation(**participants("a"))
+    run, site = finish(federation, Stateful(tmp_path)), federation.envoys["a"].folder
+    until_all_wait(federation)
+    convoy("export", run.id, "--out", tmp_path / "owner", "--identity", federation.identity)
+    private = pickle.loads((tmp_path / "owner" / "private_attributes.pkl").read_bytes())
+    assert len(private["log"]) == 4 and private["momentum"].shape == (SIZE,)
+    assert (tmp_path / "owner" / "files" / "report.txt").read_text() == "round 4"
+
+    convoy("delete", run.id, "--identity", federation.identity)
+    until(lambda: stored(federation.envoys["a"], run) < 8.1 * SIZE)
+    convoy("envoy", "export", site, run.id, "--out", tmp_path / "site")
+    private = pickle.loads((tmp_path / "site" / "private_attributes.pkl").read_bytes())
+    generator = np.random.default_rng(0)
+    assert private.keys() == {"variate", "tasks"} and private["tasks"] == 4
+    assert np.array_equal(private["variate"], sum(generator.normal(size=SIZE) for _ in range(4)))
+    assert (tmp_path / "site" / "files" / "notes.txt").read_text() == "a trained round 4"
+    assert site.stat().st_mode & 0o077 == 0
+
+    (shown,) = convoy_json("envoy", "status", site)["runs"]
+    assert shown["results_sent"] == 4 and shown["attributes_sent"]["model"] == "numpy.ndarray"
+    convoy("envoy", "delete", site, run.id)
+    assert not list(site.glob(f"**/*{run.id}*"))
+
+
+def damage(folder):
+    paths = [
+        path for path in folder.rglob("*") if path.is_file() and path.stat().st_size >= MODEL_BYTES
+    ]
+    for path in paths:
+        with path.open("r+b") as file:
+            file.seek(1000)
+            file.write(b"damage")
+    assert paths
+
+
+def test_a_damaged_file_at_a_site_is_that_sites_error(federation, tmp_path):
+    flow, envoy = Scripted(tmp_path, {"b:2": "once hold"}, 2, MODEL), federation.envoys["b"]
+    run = start(federation, flow)
+    until(lambda: flow.calls("b", 2))
+    envoy.kill()
+    damage(envoy.folder / "runs" / run.id)
+    envoy.start()
+    assert kinds(run.wait(60)) == [("b", "storage", 2)] and flow.model[125] == 129
+    assert "fails its checksum" in run.failures[0].error_traceback
+
+
+def test_a_damaged_result_at_the_director_fails_a_run_that_can_be_resumed(federation, tmp_path):
+    flow = Scripted(tmp_path, {"b:2": "hold"}, size=MODEL)
+    run = start(federation, flow, ["a", "b"])
+    until(lambda: flow.calls("b", 2) and run.info().reported == ["a"])
+    for folder in (federation.director.folder / "runs" / run.id).glob("site-*"):
+        damage(folder)
+    flow.release("b")
+    with pytest.raises(ExperimentFailed, match="fails its checksum") as caught:
+        run.wait(60)
+    assert (caught.value.origin, caught.value.kind, flow.model[125]) == (
+        "aggregator",
+        "storage",
+        126.5,
+    )
+    flow.run(resume=run.id)
+    assert flow.model[125] == 129.5
+
+
+def test_a_damaged_broadcast_is_the_directors_failure_and_is_never_loaded(federation, tmp_path):
+    flow, envoy = Scripted(tmp_path, {"aggregator:1": "hold"}, size=MODEL), federation.envoys["b"]
+    run = start(federation, flow, ["a", "b"])
+    until(lambda: flow.calls("aggregator", 1))
+    envoy.kill()
+    flow.release("aggregator")
+    until(lambda: run.info().open_round == 2 and run.info().reported == ["a"])
+    damage(federation.director.folder / "runs" / run.id / "aggregator")
+    envoy.start()
+    with pytest.raises(ExperimentFailed, match="fails its checksum"):
+        run.wait(60)
+    assert kinds(run) == [("aggregator", "storage", 2)] and not flow.calls("b", 2)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Mounts 80 MB at a folder, and gives a function that fills it."""
+    mounted = []
+
+    def mount(folder):
+        folder.mkdir(parents=True)
+        line = ["mount", "-t", "tmpfs", "-o", "size=80m", "tmpfs", folder]
+        if subprocess.run(line, capture_output=True).returncode:
+            pytest.skip("mounting a small file system needs root")
+        mounted.append(folder)
+
+        def fill():
+            with (
+                pytest.raises(OSError, match="No space"),
+                (folder / "filler").open("wb", 0) as file,
+            ):
+                while True:
+                    file.write(bytes(4096))
+            return folder / "filler"
+
+        return fill
+
+    yield mount
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.parametrize(("where", "size"), [("aggregator", MODEL), ("a", MODEL), ("a", 4)])
+def test_a_full_disk_at_the_director_fails_a_run_that_can_be_resumed(
+    small_disk, new_federation, tmp_path, where, size
+):
+    fill = small_disk(tmp_path / "federation" / "director")
+    federation, flow = new_federation("ab"), Scripted(tmp_path, {f"{where}:2": "hold"}, size=size)
+    run = start(federation, flow)
+    until(lambda: flow.calls(where, 2))
+    filler = fill()
+    flow.release(where)
+    with pytest.raises(ExperimentFailed, match="Make room") as caught:
+        run.wait(60)
+    assert (caught.value.origin, caught.value.kind, flow.model[0]) == ("aggregator", "storage", 1.5)
+    filler.unlink()
+    federation.director.kill()
+    federation.director.start()
+    flow.run(resume=run.id)
+    assert flow.model[0] == 4.5
+
+
+@pytest.mark.parametrize("size", [MODEL, 4])
+def test_a_full_disk_at_a_site_is_that_sites_error(small_disk, new_federation, tmp_path, size):
+    fill = small_disk(tmp_path / "federation" / "envoys" / "b")
+    flow = Scripted(tmp_path, {"b:2": "hold", "aggregator:2": "hold"}, size=size)
+    run = start(new_federation("ab"), flow)
+    until(lambda: flow.calls("b", 2))
+    filler = fill()
+    flow.release("b")
+    until(lambda: flow.calls("aggregator", 2))
+    filler.unlink()
+    flow.release("aggregator")
+    assert kinds(run.wait(60)) == [("b", "storage", 2)] and flow.tasks["b"] == [1, 3]
+
+
+def test_a_newer_storage_format_is_refused_and_left_alone(tmp_path):
+    convoy("director", "init", tmp_path, "--address", "localhost:1")
+    with closing(sqlite3.connect(tmp_path / "journal.sqlite")) as journal:
+        journal.execute("PRAGMA user_version = 99")
+    before = (tmp_path / "journal.sqlite").read_bytes()
+    assert "storage format 99, which is newer than the format 1" in convoy(
+        "director", "start", tmp_path, status=1
+    )
+    assert (tmp_path / "journal.sqlite").read_bytes() == before
