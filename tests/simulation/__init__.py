@@ -1,0 +1,1 @@
+"""The real Director and Envoy cores, with a simulated clock, network, disk and workers."""

@@ -1,0 +1,55 @@
+"""The simulation is only worth its cost if it can fail. Each planted bug must be caught."""
+
+import inspect
+import textwrap
+
+import pytest
+from simulation import world
+from simulation.histories import play_all
+
+from convoyfl.core.director import DirectorCore
+from convoyfl.core.envoy import EnvoyCore
+from convoyfl.core.run import ActiveRun
+
+BUGS = {
+    "a stale attempt is accepted": (
+        *(ActiveRun, "result", "self.task_of(site) != result.task", "self.task_of(site) is None"),
+    ),
+    "a result is delivered without being kept": (
+        *(EnvoyCore, "_hold", "[Keep(holding), Deliver(result)]", "[Deliver(result)]"),
+    ),
+    "orders go out before the commit": (world.Director, "act", "if actions:", "if False:"),
+    "a join runs below its minimum": (
+        *(ActiveRun, "_review_round", "if self.reported >= needed and", "if self.reported and"),
+    ),
+    "a required site is left behind": (ActiveRun, "_review_round", " and not missing:", ":"),
+    "a site goes on from a task that was not counted": (
+        *(EnvoyCore, "_begin", " or self._worker_at != task.base", ""),
+    ),
+    "a site's base advances before the join": (
+        *(ActiveRun, "result", "self.reported += 1"),
+        "self.reported += 1; self.state.members[site].base = result.task",
+    ),
+    "a site drops its base when it takes a task": (
+        *(EnvoyCore, "_begin", "holding.states = base", "holding.states = []"),
+    ),
+    "a lost result is never sent again": (EnvoyCore, "ordered", "orders.resend and", "False and"),
+    "a resume keeps its generation": (DirectorCore, "resume", "state.generation += 1", "pass"),
+    "a restarted Director forgets its join": (ActiveRun, "recover", "self._drive(now)", "pass"),
+    "an ended run's worker is left running": (
+        *(EnvoyCore, "_change_run", "self._stop_worker()", "pass"),
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_simulation_catches(bug, monkeypatch):
+    owner, method, right, wrong = BUGS[bug]
+    function = getattr(owner, method)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(right) == 1, "the code has changed: plant this bug anew"
+    scope = {}
+    exec(source.replace(right, wrong), function.__globals__, scope)
+    monkeypatch.setattr(owner, method, scope[method])
+    with pytest.raises(AssertionError):
+        play_all(range(1500))
