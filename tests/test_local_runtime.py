@@ -208,9 +208,24 @@ def test_a_tensor_kept_at_a_site_keeps_its_graph_while_the_join_gets_a_leaf():
     assert results(forward_then_backward, None, differentiate, rounds=2) == [10, 20, 30]
 
 
-def test_an_attribute_that_cannot_be_copied_is_named():
-    with pytest.raises(FlowError, match=r"self\.result is a _thread.lock that cannot be copied"):
-        results(lambda flow: threading.Lock())
+def test_a_parameters_gradient_reaches_the_join():
+    import torch
+
+    def differentiate(flow):
+        (flow.model.weight.sum() * flow.number).backward()
+        return flow.model
+
+    models = results(differentiate, model=torch.nn.Linear(1, 1))
+    assert [model.weight.grad.item() for model in models] == [1, 2, 3]
+
+
+def test_an_attribute_that_cannot_be_copied_may_reach_a_join_but_is_named_at_a_fan_out():
+    def hold(flow):
+        return {"lock": threading.Lock()}
+
+    assert not results(hold)[0]["lock"].locked()
+    with pytest.raises(FlowError, match=r"self\.results is a builtins.list that cannot be copied"):
+        results(hold, rounds=2)
 
 
 def test_log_metrics_takes_numbers_inside_a_step():

@@ -1,4 +1,4 @@
-"""Copies of flow state within one process, made as a trip across the network would make them."""
+"""Copies of flow state within one process, which stand in for a trip across the network."""
 
 import copy
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.codec.walk import ATOMS, is_tensor_type, walk
 
+_UNCOPYABLE = TypeError, RuntimeError, NotImplementedError
+
 
 def copy_state(values: Mapping[str, Any]) -> dict[str, Any]:
     """One deep copy of all the values, so links between them survive."""
@@ -18,7 +20,7 @@ def copy_state(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         try:
             copied[name] = deep_copy(value, memo)
-        except (TypeError, RuntimeError, NotImplementedError) as error:
+        except _UNCOPYABLE as error:
             refused = Refused(
                 value,
                 f"is a {dotted(type(value))} that cannot be copied ({error}). Make it a private "
@@ -29,7 +31,24 @@ def copy_state(values: Mapping[str, Any]) -> dict[str, Any]:
     return copied
 
 
-def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+def copy_for_join(values: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenFL's `single_process` copies nothing on the way back. Flows written for it count on
+    gradients reaching the join, and on keeping a handle such as an open file at a site.
+    """
+    memo: dict[int, Any] = {}
+    copied = {}
+    for name, value in values.items():
+        whole = len(memo)
+        try:
+            copied[name] = deep_copy(value, memo, gradients=True)
+        except _UNCOPYABLE:
+            copied[name] = value
+            while len(memo) > whole:  # half-made copies
+                memo.popitem()
+    return copied
+
+
+def deep_copy(value: Any, memo: dict[int, Any], gradients: bool = False) -> Any:
     """`copy.deepcopy`, with short cuts for what most states are made of."""
     kind = type(value)
     if kind in ATOMS:
@@ -43,12 +62,16 @@ def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
     elif kind is dict:
         mapping = memo[id(value)] = {}
         for key, item in value.items():
-            mapping[key if type(key) in ATOMS else deep_copy(key, memo)] = deep_copy(item, memo)
+            key = key if type(key) in ATOMS else deep_copy(key, memo, gradients)
+            mapping[key] = deep_copy(item, memo, gradients)
     else:
-        # deepcopy refuses a tensor with a history, and gives a slice the whole storage behind it.
-        for part in walk(value, enter=lambda part: id(part) not in memo):
-            if is_tensor_type(type(part)) and id(part) not in memo and _is_plain_tensor(part):
-                memo[id(part)] = part.detach().clone().requires_grad_(part.requires_grad)
+        parts = walk(value, enter=lambda part: id(part) not in memo)
+        for tensor in [p for p in parts if is_tensor_type(type(p)) and id(p) not in memo]:
+            # deepcopy refuses a tensor with a history, and gives a slice the whole storage.
+            if _is_plain_tensor(tensor):
+                memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            if gradients and tensor.is_leaf and tensor.grad is not None:
+                copy.deepcopy(tensor, memo).grad = tensor.grad.detach().clone()
         return copy.deepcopy(value, memo)
     return memo[id(value)]
 

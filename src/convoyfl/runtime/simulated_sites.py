@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from convoyfl.codec.encoder import Inspector
 from convoyfl.codec.guard import Guard
-from convoyfl.flow.copying import copy_state
+from convoyfl.flow.copying import copy_for_join, copy_state
 from convoyfl.flow.participants import Collaborator
 from convoyfl.flow.recording import recording
 from convoyfl.flow.sides import SiteSide
@@ -96,7 +96,7 @@ class InProcessSites:
             site, own_copy = self._sites[name], copy_state(sent)
             try:
                 reports.append(report := site.run(cursor, own_copy))
-                report.attributes = copy_state(report.attributes)  # a join may change them in place
+                report.attributes = copy_for_join(report.attributes)  # joins work in place
             except BaseException:
                 self.running = name, site.step
                 raise
