@@ -56,7 +56,9 @@ class LocalRun(Run):
         self._error: BaseException | None = None
         self._events: list[Event] = []
         self._steps: dict[int, Snapshot] = {}
-        self._changed = threading.Condition()
+        # Entered directly: `stop` could interrupt a Condition's `__enter__` with the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._thread = threading.current_thread()
         self._applied = blocking
         self._snapshots = (
@@ -85,7 +87,7 @@ class LocalRun(Run):
 
     def events(self) -> Iterator[Event]:
         for number in itertools.count():
-            with self._changed:
+            with self._lock:
                 while number == len(self._events):
                     if self._status in ENDED:
                         return
@@ -93,14 +95,14 @@ class LocalRun(Run):
             yield self._events[number]
 
     def state(self) -> dict[str, Any]:
-        with self._changed:
+        with self._lock:
             return self._last.load() if self._last else dict(vars(self._flow))
 
     def skip(self, site: str) -> None:
         raise ValueError("LocalRuntime has no stragglers to skip: every selected site runs.")
 
     def stop(self) -> None:
-        with self._changed:
+        with self._lock:
             running = self._status not in ENDED
             if running:
                 self._end("stopped")
@@ -113,7 +115,7 @@ class LocalRun(Run):
 
     def _wait(self, timeout: float | None, given_up: threading.Event) -> None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        with self._changed:
+        with self._lock:
             while self._status not in ENDED:
                 if given_up.is_set():
                     return
@@ -130,7 +132,7 @@ class LocalRun(Run):
         return self._steps[event.number].load()
 
     def _apply(self) -> None:
-        with self._changed:
+        with self._lock:
             if not self._applied:
                 state, self._applied = self.state(), True
                 vars(self._flow).clear()
@@ -199,7 +201,7 @@ class LocalRun(Run):
         if self._snapshots is None or not (is_last_known or self._keeps_steps):
             return
         snapshot = self._snapshots.take(attributes)
-        with self._changed:
+        with self._lock:
             if self._status in ENDED:
                 return
             if is_last_known:
@@ -215,7 +217,7 @@ class LocalRun(Run):
         origin, step = (self._sites and self._sites.running) or (AGGREGATOR, self._step)
         kind: Kind = "policy" if isinstance(error, Refused) else "exception"
         text = "".join(traceback.format_exception(error))
-        with self._changed:
+        with self._lock:
             if self._status in ENDED:
                 return
             self._error = error
@@ -236,7 +238,7 @@ class LocalRun(Run):
             self._end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
 
     def _end(self, status: Status) -> None:
-        with self._changed:
+        with self._lock:
             if self._status not in ENDED:
                 self._record(status)
                 self._status = status
@@ -244,7 +246,7 @@ class LocalRun(Run):
     def _record(
         self, kind: str, text: str = "", site: str | None = None, round_: int = 0, **data: Any
     ) -> int:
-        with self._changed:
+        with self._lock:
             number = len(self._events) + 1
             self._events.append(
                 Event(kind, round_ or self._joined, text, site, None, data, number, time.time())
