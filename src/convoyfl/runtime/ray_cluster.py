@@ -53,11 +53,9 @@ def _start(dashboard_host: str | None, dashboard_port: int | None) -> None:
         "dashboard_port": dashboard_port,
         "runtime_env": {"env_vars": {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}},
     }
-    with _environment(
-        HOME=home,
-        PYTHONUSERBASE=site.getuserbase(),
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback, on Linux too
-    ):
+    # Keeps Ray on loopback, on Linux too. Once Ray is imported, only its services would see this.
+    loopback = {} if "ray" in sys.modules else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with _environment(HOME=home, PYTHONUSERBASE=site.getuserbase(), **loopback):
         import ray
 
         ray.init("local", **options)
