@@ -2,14 +2,21 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import nbformat
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
@@ -232,9 +239,12 @@ STUDY = [
     #| export
     from convoyfl import FederatedRuntime
 
-    director_info = {"director_node_fqdn": "localhost", "director_port": PORT}
+    director_info = {"director_node_fqdn": "localhost", "director_port": PORT, **FILES}
     federated_runtime = FederatedRuntime(
-        collaborators=["North", "South"], director=director_info, notebook_path="./study.ipynb"
+        collaborators=["North", "South"],
+        director=director_info,
+        notebook_path="./study.ipynb",
+        tls=USES_TLS,
     )
     """,
     "federated_runtime.get_envoys()",
@@ -257,13 +267,36 @@ STUDY = [
 ]
 
 
-def start_node(stack, folder, config, text, *command):
+def certify(folder, *names):
+    """Writes NAME.key and NAME.crt from an authority `root`, as an operator's own tools would."""
+    now = datetime.now(UTC)
+    keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("root", *names)}
+    for name, key in keys.items():
+        certificate = (
+            x509.CertificateBuilder()
+            .issuer_name(x509.Name.from_rfc4514_string("CN=root"))
+            .subject_name(x509.Name.from_rfc4514_string(f"CN={name}"))
+            .public_key(key.public_key())
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(now - timedelta(days=1))
+            .not_valid_after(now + timedelta(days=1))
+            .add_extension(x509.BasicConstraints(name == "root", None), critical=True)
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+            .sign(keys["root"], hashes.SHA256())
+        )
+        (folder / f"{name}.crt").write_bytes(certificate.public_bytes(Encoding.PEM))
+        private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        (folder / f"{name}.key").write_bytes(private)
+
+
+def start_node(stack, tls, folder, config, text, *command):
     folder.mkdir()
     for name, content in (SITE_FILES | {config: text}).items():
         (folder / name).write_text(textwrap.dedent(content) if "\n" in content else content)
     ready, theirs = os.pipe()
     stack.callback(os.close, ready)
-    flags = "--disable-tls", "-c", config, "--parent-fd", str(theirs)
+    own = ["-rc", "../root.crt", "-pk", f"../{folder.name}.key", "-oc", f"../{folder.name}.crt"]
+    flags = *(own if tls else ["--disable-tls"]), "-c", config, "--parent-fd", str(theirs)
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "convoyfl", *command, *flags], cwd=folder, pass_fds=[theirs]
     )
@@ -273,22 +306,27 @@ def start_node(stack, folder, config, text, *command):
     assert os.read(ready, 1)
 
 
-@pytest.fixture(scope="module")
-def outputs(tmp_path_factory):
+@pytest.fixture(scope="module", params=[False, True], ids=["without TLS", "own authority"])
+def outputs(request, tmp_path_factory):
     """Runs the study, and gives a function from the end of a cell's source to its outputs."""
-    root = tmp_path_factory.mktemp("study")
+    root, tls = tmp_path_factory.mktemp("study"), request.param
+    certify(root, "localhost", "North", "South", "me")
+    files = {"cert_chain": "../root.crt", "api_private_key": "../me.key", "api_cert": "../me.crt"}
     with ExitStack() as stack:
         holder = stack.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         port = holder.getsockname()[1]
         director, envoy = DIRECTOR_YAML.format(port=port), ENVOY_YAML.format(port=port)
-        start_node(stack, root / "director", "director.yaml", director, "director", "start")
+        start = partial(start_node, stack, tls)
+        start(root / "localhost", "director.yaml", director, "director", "start")
         for name in ("North", "South"):
-            start_node(stack, root / name, "envoy_config.yaml", envoy, "envoy", "start", "-n", name)
+            start(root / name, "envoy_config.yaml", envoy, "envoy", "start", "-n", name)
         (desk := root / "desk").mkdir()
         (desk / "scaling.py").write_text("def double(x):\n    return 2 * x\n")
-        notebook = save(desk / "study.ipynb", [cell.replace("PORT", str(port)) for cell in STUDY])
+        given = {"PORT": port, "FILES": files if tls else {}, "USES_TLS": tls}
+        cells = [re.sub("|".join(given), lambda word: repr(given[word[0]]), c) for c in STUDY]
+        notebook = save(desk / "study.ipynb", cells)
         NotebookClient(notebook, allow_errors=True, timeout=120).execute(cwd=desk)
     return lambda end: next(c.outputs for c in notebook.cells if c.source.endswith(end))
 
