@@ -1,14 +1,13 @@
 """Where a run's files lie at the Director, and which of them may go."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from convoyfl.core.state import RunState
 from convoyfl.errors import Unreachable
 from convoyfl.jobs import site_folder
 from convoyfl.messages import ENDED, Blob, files_of, new_hash
-from convoyfl.store.blobs import BlobFolder, discard, storage_errors
+from convoyfl.store.blobs import BlobFolder, discard, remove_if_empty, storage_errors
 from convoyfl.store.folder import sync
 
 
@@ -64,8 +63,9 @@ class RunFiles:
             folder.sweep(files_of(part.result.state if part and part.result else None))
             if state.status == "completed" and folder.path.exists():
                 discard(folder.path)
-        with suppress(OSError):
-            self.work(state.id).rmdir()  # only if the steps wrote nothing
+        remove_if_empty(self.work(state.id))
+        if state.status == "completed":  # so that a start has only large states to look at
+            remove_if_empty(self.blobs(state.id).path, self.blobs(state.id).path.parent)
         if state.status in ENDED:
             self.forget(state.id)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from convoyfl import limits
 from convoyfl.core.envoy import Holding
-from convoyfl.store.blobs import BlobFolder, discard
+from convoyfl.store.blobs import BlobFolder, discard, remove_if_empty
 
 _OUTPUT_BYTES = 16 * limits.MIB
 
@@ -48,13 +48,11 @@ class SiteFiles:
 
     def tidy(self, holding: Holding) -> None:
         """Keep what resuming needs or, once the run is settled, only the site's own results."""
-        folder, needed = self.blobs(holding.run), holding.files()
-        if holding.settled and not needed:
-            discard(folder.path)
-        else:
-            folder.sweep(needed)
-        with suppress(OSError):
-            self.work(holding.run).rmdir()  # only if the steps wrote nothing
+        folder = self.blobs(holding.run)
+        folder.sweep(holding.files())
+        remove_if_empty(self.work(holding.run))
+        if holding.settled:
+            remove_if_empty(folder.path, folder.path.parent)
         del self._blobs[holding.run]
 
     def delete(self, run: str) -> None:
@@ -63,7 +61,6 @@ class SiteFiles:
     def sweep_at_start(self, find: Callable[[str], Holding | None]) -> None:
         for path in list(self._root.glob("runs/*")):
             if holding := find(path.name):
-                discard(*path.glob("discarded-*"))
                 self.tidy(holding)
             else:
                 discard(path)

@@ -204,7 +204,9 @@ class Link:
                 await attempt(await self._bulk_connection())
             except StorageError:
                 raise
-            except (ConvoyError, PermissionError, ValueError) as error:
+            except ValueError as error:  # past a limit, so no further try would do better
+                raise StorageError(str(error)) from None
+            except (ConvoyError, PermissionError) as error:
                 log.info(f"A transfer was interrupted: {error}")
                 if time.monotonic() - started >= self.lost_after:
                     self._chunk = transfer.smaller(self._chunk)

@@ -43,8 +43,8 @@ class BlobFolder:
         if not self.path.is_dir():
             with storage_errors(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                sync(self.path.parent)
-                sync(self.path.parent.parent)
+                for parent in self.path.parents[:3]:  # up to the node's own folder
+                    sync(parent)
 
     def has(self, blob: Blob) -> bool:
         return _size(self.path / blob.digest) == blob.size
@@ -113,6 +113,12 @@ def discard(*paths: Path) -> None:
         asyncio.get_running_loop().run_in_executor(None, _remove, doomed)
     except RuntimeError:
         _remove(doomed)
+
+
+def remove_if_empty(*folders: Path) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _remove(paths: list[Path]) -> None:
