@@ -1,0 +1,43 @@
+"""What any release stored opens, whole, in this one."""
+
+import pickle
+import random
+import shutil
+
+import pytest
+from formats.stored_flow import federation_in
+from support import ROOT, convoy, convoy_json, until_all_wait
+
+from convoyfl.version import STORAGE_FORMAT
+
+
+@pytest.mark.filterwarnings("ignore:The state uses Tally")
+@pytest.mark.parametrize("version", range(1, STORAGE_FORMAT + 1))
+def test_the_runs_of_every_format_can_be_read_resumed_and_finished(version, tmp_path):
+    shutil.copytree(ROOT / "tests" / "formats" / str(version), tmp_path / "stored")
+    generator = random.Random(7)
+    draws = [generator.random() for _ in range(3)]
+    with federation_in(tmp_path / "stored") as federation:
+        completed, failed, running = federation.runtime().runs()
+        assert (completed.status, failed.status) == ("completed", "failed")
+        assert (
+            "AssertionError" in failed.failures[0].error_traceback and failed.state()["round"] == 2
+        )
+        convoy("resume", failed.id, "--identity", federation.identity)
+        for run in (completed, running, failed):
+            state = run.wait(60).state()
+            assert state["model"].tolist() == [10] * 5000 and state["tally"].draws == draws
+            assert [row["first"] for row in run.metrics()] == [1, 4, 10]
+        until_all_wait(federation)
+        site = federation.envoys["a"].folder
+        assert [run["results_sent"] for run in convoy_json("envoy", "status", site)["runs"]] == [
+            3
+        ] * 3
+        convoy("envoy", "export", site, completed.id, "--out", tmp_path / "out")
+    assert pickle.loads((tmp_path / "out" / "private_attributes.pkl").read_bytes()) == {"tasks": 3}
+    assert (tmp_path / "out" / "files" / "notes.txt").read_text() == "round 3"
+
+
+def test_no_private_key_is_stored_with_them():
+    stored = [path for path in (ROOT / "tests" / "formats").glob("[0-9]*/**/*") if path.is_file()]
+    assert stored and not [path for path in stored if b"PRIVATE KEY" in path.read_bytes()]
