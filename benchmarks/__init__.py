@@ -1,0 +1,1 @@
+"""Timings through the public API. `docs/performance.md` gives the method and the figures."""

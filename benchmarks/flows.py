@@ -1,0 +1,106 @@
+"""The flows that are timed."""
+
+import ctypes
+import os
+import re
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from convoyfl import FLSpec, aggregator, collaborator, fedavg
+
+ARRAYS = 16
+
+
+def mark(path):
+    with open(path, "a") as file:
+        file.write(f"{time.time()}\n")
+
+
+def peak_bytes(pid):
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+class Averaging(FLSpec):
+    """Each site adds its index + 1 to 16 float32 arrays, and the aggregator takes the average."""
+
+    def __init__(self, megabytes, rounds, marks):
+        self._length = max(1, round(megabytes * 1e6 / 4 / ARRAYS))
+        self._rounds = rounds
+        self._marks = str(marks)
+
+    def first_model(self):
+        return {f"layer{i}": np.full(self._length, i, np.float32) for i in range(ARRAYS)}
+
+    @aggregator
+    def start(self):
+        self.sites = self.runtime.collaborators
+        self.model = self.first_model()
+        self.rounds_done = 0
+        self.next(self.train, foreach="sites", exclude=["sites"])
+
+    @collaborator
+    def train(self):
+        gain = np.float32(int(self.input.removeprefix("site-")) + 1)
+        self.model = {name: array + gain for name, array in self.model.items()}
+        self.next(self.join)
+
+    @aggregator
+    def join(self, inputs):
+        self.model = fedavg([site.model for site in inputs])
+        self.rounds_done += 1
+        mark(self._marks)
+        if self.rounds_done < self._rounds:
+            self.next(self.train, foreach="sites", exclude=["sites"])
+        else:
+            self.next(self.end)
+
+    @aggregator
+    def end(self):
+        self.peak_bytes = peak_bytes(os.getpid()) + peak_bytes(os.getppid())
+
+    def check(self):
+        gain = self._rounds * (len(self.sites) + 1) / 2
+        for index, array in enumerate(self.model.values()):
+            assert array.size == self._length
+            np.testing.assert_allclose([array.min(), array.max()], index + gain, rtol=1e-5)
+
+
+class Faulty(FLSpec):
+    """Meets one fault at `where`, just after noting the time."""
+
+    def __init__(self, fault, where, marks):
+        self.fault, self.where, self.marks = fault, where, str(marks)
+
+    def strike(self, here):
+        if here != self.where:
+            return
+        mark(self.marks)
+        if self.fault == "exception":
+            raise ValueError("planted")
+        if self.fault == "segfault":
+            ctypes.string_at(0)
+        if self.fault in ("SIGKILL", "SIGSTOP"):
+            os.kill(os.getpid(), signal.Signals[self.fault])
+        if self.fault == "deadlock":
+            threading.Event().wait()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        while True:
+            time.sleep(0.01)
+
+    @aggregator
+    def start(self):
+        self.sites = self.runtime.collaborators
+        self.next(self.train, foreach="sites")
+
+    @collaborator
+    def train(self):
+        self.strike(self.input)
+        self.next(self.end)
+
+    @aggregator
+    def end(self, inputs):
+        self.strike("aggregator")

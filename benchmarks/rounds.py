@@ -1,0 +1,66 @@
+"""Time per round, time to the first round's end, and the coordinator's memory."""
+
+import io
+import os
+import statistics
+import tempfile
+import time
+from contextlib import redirect_stderr
+from itertools import pairwise
+from pathlib import Path
+
+from benchmarks.flows import Averaging, peak_bytes
+from convoyfl import Collaborator, LocalRuntime
+from convoyfl.testing import Federation
+
+
+def sites(count):
+    return [Collaborator(f"site-{index}") for index in range(count)]
+
+
+def times(marks):
+    return [float(line) for line in marks.read_text().split()] if marks.exists() else []
+
+
+def time_flow(runtime, megabytes, rounds, flow_class=Averaging):
+    with tempfile.TemporaryDirectory() as folder:
+        marks = Path(folder, "marks")
+        flow = flow_class(megabytes, rounds, marks)
+        flow.runtime = runtime
+        submitted = time.time()
+        with redirect_stderr(io.StringIO()):
+            run = flow.run()
+        assert not run.failures, run.failures
+        flow.check()
+        ends = times(marks)
+    return flow, {
+        "round_s": statistics.median(b - a for a, b in pairwise(ends)),
+        "first_round_s": ends[0] - submitted,
+    }
+
+
+def deployed(count, megabytes, rounds, flow_class=Averaging):
+    with Federation(sites(count)) as federation:
+        flow, figures = time_flow(federation.runtime(), megabytes, rounds, flow_class)
+        peak = flow.peak_bytes + peak_bytes(federation.director.pid)
+    return figures | {"coordinator_peak_mb": peak / 1e6}
+
+
+def on_torch(count, megabytes, rounds):
+    from benchmarks.models import Network
+
+    return deployed(count, megabytes, rounds, Network)
+
+
+def simulated(count, megabytes, rounds, **options):
+    return time_flow(LocalRuntime(collaborators=sites(count), **options), megabytes, rounds)[1]
+
+
+def on_ray(count, megabytes, rounds):
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file Ray probes cloud metadata addresses, even with its statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(
+            HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+        )
+        return simulated(count, megabytes, rounds, backend="ray", num_actors=2)

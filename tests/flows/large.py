@@ -1,0 +1,49 @@
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from convoyfl import FLSpec, aggregator, collaborator, fedavg
+
+
+def peak_bytes(pid):
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+class Large(FLSpec):
+    """Each element starts as its index, so bytes that land in the wrong place show."""
+
+    def __init__(self, lengths, rounds=1):
+        self.lengths, self.rounds = lengths, rounds
+
+    @aggregator
+    def start(self):
+        self.sites, self.peaks = self.runtime.collaborators, []
+        self.model = [np.arange(length, dtype=np.int32) for length in self.lengths]
+        self.next(self.train, foreach="sites")
+
+    @collaborator
+    def train(self):
+        for array in self.model:
+            array += 2 * self.gain
+        self.next(self.join)
+
+    @aggregator
+    def join(self, inputs):
+        self.model = fedavg([each.model for each in inputs])
+        self.peaks.append(peak_bytes(os.getpid()))
+        if len(self.peaks) < self.rounds:
+            self.next(self.train, foreach="sites")
+        else:
+            self.next(self.end)
+
+    @aggregator
+    def end(self):
+        self.gains = set()
+        for array in self.model:
+            for at in range(0, len(array), 1 << 22):
+                part = array[at : at + (1 << 22)]
+                gains = part - np.arange(at, at + len(part), dtype=np.int32)
+                self.gains |= {int(gains.min()), int(gains.max())}
+        del self.model
