@@ -89,7 +89,9 @@ def test_private_attributes_live_in_their_actor_and_a_dict_lasts_across_runs():
     assert results(runtime, count) == [(11, False), (1, True)]
     assert results(runtime, count) == [(12, False), (1, True)]
     assert sites[0].private_attributes == {"count": 10}
-    sites[0].private_attributes = {"count": 20}
+    sites[0].private_attributes = {"count": 10}
+    assert results(runtime, count)[0] == (11, False)
+    sites[0].private_attributes["count"] = 20
     assert results(runtime, count)[0] == (21, False)
 
 

@@ -160,7 +160,7 @@ class RaySites:
 
 def _sources(participant: Collaborator) -> list[Any]:
     mappings = participant.private_attributes, participant.kwargs
-    return [participant, *(part for each in mappings for item in each.items() for part in item)]
+    return [*mappings, *(part for each in mappings for item in each.items() for part in item)]
 
 
 def _generator_digests() -> list[bytes]:
