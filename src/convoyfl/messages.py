@@ -21,6 +21,7 @@ RunId = Annotated[str, Meta(pattern=r"^[0-9a-z][0-9a-z-]{0,63}\Z")]
 ModuleName = Annotated[str, Meta(pattern=r"^\w+(\.\w+)*\Z", max_length=250)]
 Seconds = Annotated[float, Meta(gt=0, le=1e300)]
 Count = Annotated[int, Meta(ge=0)]
+Percent = Annotated[int, Meta(ge=0, le=100)]
 Status = Literal["queued", "running", "completed", "failed", "stopped"]
 Role = Literal["envoy", "user", "admin"]
 
@@ -237,6 +238,13 @@ class Settlement(Struct, array_like=True, frozen=True):
     base: TaskId | None
 
 
+class Load(Struct, array_like=True, frozen=True):
+    """How busy a site's machine is, in percent."""
+
+    cpu: Percent
+    memory: Percent
+
+
 class Heartbeat(Struct, array_like=True, frozen=True):
     """What an Envoy is doing. The Director answers each with `Orders`."""
 
@@ -246,6 +254,7 @@ class Heartbeat(Struct, array_like=True, frozen=True):
     finished: bool = False
     busy: bool = False
     unsettled: list[RunId] = []
+    load: Load | None = None  # only every few seconds
 
 
 class Orders(Struct, array_like=True, frozen=True):
@@ -386,6 +395,7 @@ class EnvoyInfo(Struct, frozen=True):
     last_heard: float | None  # seconds ago
     version: str
     run: str | None
+    load: Load | None = None
 
 
 class FederationInfo(Struct, frozen=True):
@@ -410,6 +420,10 @@ class Certificate(Struct, frozen=True):
     """A signing request on its way to the Director, or the certificate on its way back."""
 
     pem: bytes
+
+
+class Clock(Struct, frozen=True):
+    time: float
 
 
 class Empty(Struct, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from convoyfl.director.site_calls import SiteCalls
 from convoyfl.director.user_calls import UserCalls
 from convoyfl.errors import ConvoyError
 from convoyfl.jobs import PrivateSource
-from convoyfl.messages import Certificate
+from convoyfl.messages import Certificate, Clock
 from convoyfl.settings import DirectorSettings
 from convoyfl.store.folder import doorbell, locked
 from convoyfl.supervisor import leftovers
@@ -135,6 +136,10 @@ class Gate:
     async def renew(self, exchange: Exchange) -> None:
         request = await exchange.receive()
         await exchange.send(Certificate(self._register.renew(exchange.caller, request.pem)))
+
+    async def get_time(self, exchange: Exchange) -> None:
+        await exchange.receive()
+        await exchange.send(Clock(time.time()))
 
     async def put_blobs(self, exchange: Exchange) -> None:
         calls_of_role = self._sites if exchange.caller.role == "envoy" else self._users
