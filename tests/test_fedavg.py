@@ -245,3 +245,8 @@ def test_a_tensor_from_a_gpu_site_loads_and_averages_without_a_gpu(fedavg, monke
     recipe = tensors.recipe_for(torch.ones(2))
     arrived = recipe.make(*("cuda:1" if type(a) is str else a for a in recipe.arguments))
     assert fedavg([arrived, torch.zeros(2)]).tolist() == [0.5, 0.5]
+
+
+def test_an_average_that_is_a_whole_number_comes_out_exactly(fedavg):
+    assert fedavg([np.array([value]) for value in (3.0, 4.0, 5.0)]).tolist() == [4]
+    assert fedavg([np.array([1.0]), np.array([11.0])], weights=[7, 3]).tolist() == [4]

@@ -34,8 +34,9 @@ def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any
         return _Stream(shares).average(models)
     inputs = list(models)
     _check_count(len(inputs), shares)
-    shares = shares or [1 / len(inputs)] * len(inputs)
-    return _Average(partial(blend, np.array(shares))).of(inputs, "model")
+    return _Average(partial(blend, np.array(shares or _shares([1] * len(inputs))))).of(
+        inputs, "model"
+    )
 
 
 def _shares(weights: Iterable[float]) -> list[float]:
@@ -46,7 +47,8 @@ def _shares(weights: Iterable[float]) -> list[float]:
     total = math.fsum(numbers)
     if numbers and total == 0:
         raise ValueError("The weights sum to zero. At least one must be positive.")
-    return [weight / total for weight in numbers]
+    # Scaled by a power of two, which is exact: with thirds, the mean of 3, 4 and 5 would not be 4.
+    return [math.ldexp(weight, -math.frexp(total)[1]) for weight in numbers]
 
 
 def _check_count(models: int, weights: list[float] | None) -> None:

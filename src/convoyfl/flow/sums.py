@@ -22,19 +22,21 @@ class Bits(NamedTuple):
 
 
 def blend(shares: Array, arrays: list[Array], path: str, bits: Bits | None) -> Array:
-    """The average of arrays that are all at hand. `shares` sum to one."""
+    """The average of arrays that are all at hand. `shares` sum to at most one."""
     first = arrays[0]
     flats = [array.reshape(-1) for array in arrays]
     wide = np.result_type(first.dtype, np.float64)
     result = np.empty(first.size, first.dtype)
     identical = _identical(flats)
     shares = np.ones(1) if identical else shares
+    whole = shares.sum()
     span = max(_BATCH_BYTES // (len(flats) * first.itemsize) // _BLOCK, 1) * _BLOCK
     for start in range(0, first.size, _BLOCK):
         stop = start + _BLOCK
         blocks = [flat[start:stop] for flat in flats[: len(shares)]]
         numbers = [bits.widen(block) for block in blocks] if bits else blocks
         total = _weighted_sum(numbers, shares, wide)
+        total /= whole
         if not np.isfinite(total).all():
             for index, block in enumerate(numbers):
                 _require_finite(block, path, index)
