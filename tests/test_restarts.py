@@ -171,3 +171,7 @@ def test_a_vanished_source_fails_the_run_and_no_node(federation, tmp_path):
     with pytest.raises(ExperimentFailed, match=r"stored source .* is missing"):
         run.wait(60)
     assert finish(federation, Scripted(tmp_path)).status == "completed"
+
+
+def test_random_faults_on_real_processes_change_nothing():
+    assert chaos.play(seeds=[0], faults=15).total() == 15

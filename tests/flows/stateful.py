@@ -34,6 +34,8 @@ def participants(names="ab"):
 
 
 class Stateful(FLSpec):
+    """With `rounds=None` it goes on until there is a file `enough`."""
+
     def __init__(self, folder, rounds=4):
         self.folder, self.rounds = folder, rounds
 
@@ -64,7 +66,7 @@ class Stateful(FLSpec):
         with open("report.txt", "w") as file:
             file.write(f"round {self.round}")
         self.round += 1
-        if self.round <= self.rounds:
+        if self.round <= self.rounds if self.rounds else not (self.folder / "enough").exists():
             self.next(self.train, foreach="sites", require="all")
         else:
             self.next(self.end)
