@@ -55,7 +55,7 @@ def test_every_call_refuses_every_wrong_role(federation, tmp_path):
         "admin": Identity.load(federation.add_user("boss", "admin")),
         "invited": invitation_identity(invite(federation, "guest", tmp_path / "invitation")),
     }
-    site_calls = {"get_tasks", "send_task_results", "get_experiment", "get_blobs"}
+    site_calls = {"get_tasks", "send_task_results", "get_experiment", "get_blobs", "get_time"}
     for call in calls.ALL:
         if call.name in ("put_blobs", "renew"):
             wrong = ["invited"]

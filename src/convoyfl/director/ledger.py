@@ -26,6 +26,7 @@ class Ledger:
     def __init__(self, journal: Journal, describe: Callable[[RunState], RunInfo]) -> None:
         self.unsaved: dict[str, RunState] = {}
         self.commits = 0
+        self.observer: Callable[[Event], None] | None = None  # set while the monitoring port is on
         self._journal = journal
         self._describe = describe
         self._events: list[tuple[str, Event]] = []
@@ -42,6 +43,8 @@ class Ledger:
 
     def record(self, record: Record) -> None:
         run, event = record.run, record.event
+        if self.observer:
+            self.observer(event)
         if event.kind not in _QUIET:
             level = logging.WARNING if event.failure else logging.INFO
             log.log(

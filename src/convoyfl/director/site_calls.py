@@ -15,6 +15,7 @@ from convoyfl.messages import (
     Fetch,
     Heartbeat,
     Invitation,
+    Load,
     Offer,
     Orders,
     Output,
@@ -47,6 +48,7 @@ class SiteCalls:
     def __init__(self, hub: Hub) -> None:
         self.sessions: dict[str, Session] = {}
         self.versions: dict[str, str] = {}
+        self.loads: dict[str, Load] = {}
         self._hub = hub
         self._core = hub.core
 
@@ -60,13 +62,18 @@ class SiteCalls:
         self.versions[site] = exchange.caller.version
         log.info("connected", extra={"site": site})
 
+        def take(beat: Heartbeat, settled: list[Settlement] | None = None) -> None:
+            if beat.load:
+                self.loads[site] = beat.load
+            self._core.heartbeat(site, beat, hub.now(), settled)
+            hub.act()
+
         async def listen() -> None:
             while self.sessions.get(site) is session:
                 beat = await exchange.receive(timeout=None)
                 session.sign_of_life.set()
                 if self.sessions.get(site) is session and session.orders.qsize() < 100:
-                    self._core.heartbeat(site, beat, hub.now())
-                    hub.act()
+                    take(beat)
 
         async def speak() -> None:
             while True:
@@ -76,8 +83,7 @@ class SiteCalls:
                     crashpoints.reach("director.after_send_task")
 
         try:
-            self._core.heartbeat(site, first, hub.now(), self._settled(site, first.unsettled))
-            hub.act()
+            take(first, self._settled(site, first.unsettled))
             await together(listen(), speak())
         finally:
             if self.sessions.get(site) is session:

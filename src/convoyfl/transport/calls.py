@@ -82,6 +82,7 @@ def _call(name: str, roles: tuple[str, ...], request: Any, reply: Any) -> Call:
 GET_TASKS = _call("get_tasks", SITE, m.Heartbeat, m.Orders)
 SEND_TASK_RESULTS = _call("send_task_results", SITE, m.TaskResult | m.Output, m.Empty)
 GET_EXPERIMENT = _call("get_experiment", SITE, m.Invitation, m.Experiment)
+GET_TIME = _call("get_time", SITE, m.Empty, m.Clock)
 GET_BLOBS = _call("get_blobs", SITE, m.Fetch, m.Empty)
 PUT_BLOBS = _call("put_blobs", SITE + USER, m.Offer, m.Wanted)
 SUBMIT = _call("submit", USER, m.Submission, m.RunInfo)
