@@ -23,7 +23,13 @@ _PRIVATE_KEYS = ("private_attributes", "callable_func", "pickled")
 _TLS_KEYS = ("root_certificate", "private_key", "certificate")
 
 
-class DirectorSettings(Struct, frozen=True):
+class NodeSettings(Struct, frozen=True, kw_only=True):
+    monitoring_port: Port | None = None
+    monitoring_host: str = "127.0.0.1"
+    log_format: Literal["text", "json"] = "text"
+
+
+class DirectorSettings(NodeSettings, frozen=True):
     listen_host: str | None = None
     listen_port: Port | None = None
     envoy_health_check_period: Seconds = 15.0
@@ -31,7 +37,7 @@ class DirectorSettings(Struct, frozen=True):
     users: list[str] | None = None
 
 
-class EnvoySettings(Struct, frozen=True):
+class EnvoySettings(NodeSettings, frozen=True):
     director_host: str | None = None
     director_port: Port | None = None
     error_detail: Literal["safe", "full"] = "safe"
@@ -79,9 +85,7 @@ class ConfigFile:
 
     def settings(self, kind: type[S]) -> S:
         """From `settings:` (or `params:`), then from variables such as CONVOY_SHARE_OUTPUT."""
-        given = self._mapping(self._content.get("params"), "params")
-        given |= self._mapping(self._content.get("settings"), "settings")
-        fields = kind.__struct_fields__
+        given, fields = self._given(), kind.__struct_fields__
         self._check_keys(given, fields, "under settings")
         for key, value in self._content.items():
             if key in fields:
@@ -94,7 +98,10 @@ class ConfigFile:
                 )
         for name in fields:
             if (text := os.environ.get(f"CONVOY_{name.upper()}")) is not None:
-                given[name] = text if name.endswith("_host") else yaml.safe_load(text)
+                try:
+                    given[name] = text if name.endswith("_host") else yaml.safe_load(text)
+                except yaml.YAMLError as error:
+                    raise ConvoyError(f"CONVOY_{name.upper()} is not valid YAML: {error}") from None
         for name in ("users", "allowed_data_types"):  # emptied by hand, it would admit everything
             if name in fields and given.get(name, []) is None:
                 raise ConvoyError(
@@ -106,6 +113,10 @@ class ConfigFile:
         except msgspec.ValidationError as error:
             problem = str(error).replace("`$.", "`settings.")
             raise ConvoyError(f"{self._path or 'The environment'}: {problem}") from None
+
+    def log_format(self) -> object:
+        """Read ahead of the other settings, as reading those may log."""
+        return os.environ.get("CONVOY_LOG_FORMAT", self._given().get("log_format"))
 
     def tls_files(self) -> list[Path | None]:
         """The root certificate, the private key and the certificate."""
@@ -137,6 +148,10 @@ class ConfigFile:
         folders = [os.getcwd(), *([str(self._path.resolve().parent)] if self._path else [])]
         arguments = self._mapping(function.get("settings"), "callable_func's settings")
         return PrivateSource(folders, mapping, template, arguments, section.get("pickled"))
+
+    def _given(self) -> dict[str, Any]:
+        given = self._mapping(self._content.get("params"), "params")
+        return given | self._mapping(self._content.get("settings"), "settings")
 
     def _mapping(self, value: object, where: str) -> dict[str, Any]:
         if value is not None and not isinstance(value, Mapping):

@@ -1,10 +1,12 @@
 """The commands that set up and run the Director and the Envoys."""
 
 import asyncio
+import hashlib
 import logging
 import os
 import resource
 import signal
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
@@ -12,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from convoyfl.cli.output import show_audit, start_logging
-from convoyfl.errors import AGGREGATOR, ConvoyError
+from convoyfl.errors import AGGREGATOR, ConvoyError, Unreachable
 from convoyfl.settings import ConfigFile, DirectorSettings, EnvoySettings
-from convoyfl.store.folder import make_private
-from convoyfl.text import check_name
+from convoyfl.store.folder import make_private, write_private
+from convoyfl.text import check_name, printable
 from convoyfl.transport.identity import (
+    CARD,
     Credentials,
     Identity,
     is_loopback,
@@ -26,11 +29,21 @@ from convoyfl.transport.identity import (
 )
 
 _STATE_WITHOUT_DIR = ".convoy"
+_USED_INVITATION = "invitation.sha256"
 
 
 def init(options: Namespace) -> None:
     from convoyfl.director.members import Home
 
+    if options.if_new and (options.dir / "address").exists():
+        address = Home.open(options.dir).address
+        if address != options.address:
+            raise ConvoyError(
+                f"{options.dir} was set up for {address}, which its sites dial, and not for "
+                f"{options.address}. Keep that address, or start again with an empty folder."
+            )
+        print(f"{options.dir} is already set up.")
+        return
     Home.create(options.dir, options.address)
     print(f"Made a Director for {options.address}. Start it: convoy director start {options.dir}")
 
@@ -64,18 +77,35 @@ def audit(options: Namespace) -> None:
 def join(options: Namespace) -> None:
     from convoyfl.transport import enrolment
 
-    card = asyncio.run(enrolment.join(options.file, options.dir))
+    may_stay = options.if_new and (options.dir / CARD).exists()
+    used = options.dir / _USED_INVITATION
+    if may_stay and _fingerprint(options.file) in (None, used.exists() and used.read_bytes()):
+        print(f"{options.dir} has already joined.")
+        return
+    try:
+        card = asyncio.run(enrolment.join(options.file, options.dir))
+    except (PermissionError, Unreachable) as error:
+        if not may_stay:
+            raise
+        # A spent invitation, or a Director that is away, must not keep a member from starting.
+        print(printable(f"{options.dir} keeps the identity that it has. {error}"))
+        return
+    write_private(used, _fingerprint(options.file) or b"")
     if card.role == "envoy":
         print(f"Joined as the site {card.name}. Start it: convoy envoy start {options.dir}")
     else:
         print(f'Joined as {card.name}. Use it: FederatedRuntime(identity="{options.dir}")')
 
 
+def _fingerprint(path: Path) -> bytes | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode() if path.is_file() else None
+
+
 def start_director(options: Namespace) -> None:
     from convoyfl.director.members import Home
     from convoyfl.director.server import DirectorPlan, serve
 
-    config = _config(options, "director.yaml", "director.yaml")
+    config = read_config(options, "director.yaml", "director.yaml")
     settings, credentials = config.settings(DirectorSettings), _own_credentials(options, config)
     trust: Home | Credentials | None = credentials
     if options.dir:
@@ -99,22 +129,13 @@ def start_director(options: Namespace) -> None:
 def start_envoy(options: Namespace) -> None:
     from convoyfl.envoy.node import EnvoyPlan, serve
 
-    config = _config(options, "envoy.yaml", "envoy_config.yaml")
+    config = read_config(options, "envoy.yaml", "envoy_config.yaml")
     settings, credentials = config.settings(EnvoySettings), _own_credentials(options, config)
     if options.dir:
         folder = work_root = options.dir
-        identity = Identity.load(folder)
-        if identity.role != "envoy":
-            raise PermissionError(
-                f"{folder} holds the identity of a user, {identity.name}. An Envoy needs an "
-                "invitation with --role envoy."
-            )
+        identity = site_identity(folder, settings)
         if options.envoy_name not in (None, identity.name):
             options.usage_error(f"the name comes from the certificate, and is {identity.name}")
-        host, port = split_address(identity.address)
-        identity.address = join_address(
-            settings.director_host or host, settings.director_port or port
-        )
     else:
         if options.envoy_name is None:
             options.usage_error("give the DIR that `convoy join` made, or -n NAME")
@@ -128,12 +149,26 @@ def start_envoy(options: Namespace) -> None:
     _run(options, lambda on_ready: serve(plan, on_ready))
 
 
-def _config(options: Namespace, in_dir: str, in_start_folder: str) -> ConfigFile:
-    start_logging(options.log_level)
+def site_identity(folder: Path, settings: EnvoySettings) -> Identity:
+    identity = Identity.load(folder)
+    if identity.role != "envoy":
+        raise PermissionError(
+            f"{folder} holds the identity of a user, {identity.name}. An Envoy needs an "
+            "invitation with --role envoy."
+        )
+    host, port = split_address(identity.address)
+    identity.address = join_address(settings.director_host or host, settings.director_port or port)
+    return identity
+
+
+def read_config(options: Namespace, in_dir: str, in_start_folder: str) -> ConfigFile:
+    """Also starts the log, in the format that the settings ask for."""
     default = options.dir / in_dir if options.dir else Path(in_start_folder)
     if not (options.config or options.dir or default.exists()):
         options.usage_error("give DIR, or -c FILE")
-    return ConfigFile(options.config or (default if default.exists() else None))
+    config = ConfigFile(options.config or (default if default.exists() else None))
+    start_logging(options.log_level, as_json=config.log_format() == "json")
+    return config
 
 
 def _own_credentials(options: Namespace, config: ConfigFile) -> Credentials | None:
@@ -186,4 +221,9 @@ def _run(
             await task
         logging.getLogger("convoyfl").info("Stopped. Unfinished runs go on at the next start.")
 
-    asyncio.run(until_stopped())
+    try:
+        asyncio.run(until_stopped())
+    except (ConvoyError, OSError) as error:
+        # Through the log, whose reader may take nothing but JSON.
+        logging.getLogger("convoyfl").critical(str(error))
+        sys.exit(1)

@@ -7,6 +7,7 @@ import textwrap
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 import msgspec
 
@@ -35,10 +36,14 @@ def show_audit(options: Namespace, trail: list[tuple[float, str, str, str]]) -> 
     show(options, data, lambda: table(["TIME", "WHO", "ACTION", "DETAIL"], rows))
 
 
+def _context(record: logging.LogRecord) -> dict[str, object]:
+    fields = ((key, getattr(record, key, None)) for key in ("run", "round", "site"))
+    return {key: value for key, value in fields if value is not None}
+
+
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = ((key, getattr(record, key, None)) for key in ("run", "round", "site"))
-        context = "".join(f"{key}={value} " for key, value in fields if value is not None)
+        context = "".join(f"{key}={value} " for key, value in _context(record).items())
         line = one_line(f"{when(record.created)} {record.levelname} {context}{record.getMessage()}")
         return (
             f"{line}\n{quoted(printable(self.formatException(record.exc_info)))}"
@@ -47,9 +52,22 @@ class _Format(logging.Formatter):
         )
 
 
-def start_logging(level: str) -> None:
+class _JsonFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **_context(record),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def start_logging(level: str, as_json: bool) -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Format())
+    handler.setFormatter(_JsonFormat() if as_json else _Format())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("convoyfl").setLevel(level.upper())
     logging.raiseExceptions = False  # a log on a full disk must not flood it further

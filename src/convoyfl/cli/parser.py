@@ -21,6 +21,12 @@ def _address(text: str) -> str:
     return text
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"a port is a number up to 65535, not {text!r}")
+    return int(text)
+
+
 def _command(group: Any, name: str, handler: str, summary: str, *positional: str) -> Any:
     """`positional` names the arguments; one that ends in ? may be left out."""
     parser = group.add_parser(name, help=summary, description=summary)
@@ -56,6 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
     _director_commands(commands.add_parser("director", help="set up and run the Director"))
     _command(
         commands, "join", "cli.nodes:join", "use an invitation to get an identity", "FILE", "DIR"
+    ).add_argument(
+        "--if-new", action="store_true", help="keep DIR's identity unless FILE is a new invitation"
     )
     _envoy_commands(
         commands.add_parser("envoy", help="run a site, and see and decide what runs there")
@@ -64,14 +72,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _start(commands: Any, role: str, summary: str) -> Any:
-    start = _command(commands, "start", f"cli.nodes:start_{role}", summary, "DIR?")
-    start.add_argument(
+def _config(parser: Any, role: str) -> Any:
+    parser.add_argument(
         *("-c", "--config", f"--{role}-config-path"),
         type=_path,
         metavar="FILE",
         help=f"settings and private attributes (default: DIR/{role}.yaml, if there is one)",
     )
+    return parser
+
+
+def _start(commands: Any, role: str, summary: str) -> Any:
+    start = _config(_command(commands, "start", f"cli.nodes:start_{role}", summary, "DIR?"), role)
     start.add_argument("--parent-fd", type=int, help=argparse.SUPPRESS)
     own = start.add_argument_group("without DIR: certificates from your own authority, or none")
     own.add_argument("--tls", action="store_true", default=True, help="the default")
@@ -93,6 +105,7 @@ def _director_commands(parser: argparse.ArgumentParser) -> None:
     init.add_argument(
         "--address", type=_address, required=True, metavar="HOST:PORT", help="what sites dial"
     )
+    init.add_argument("--if-new", action="store_true", help="do nothing if DIR is already set up")
     _start(commands, "director", "run the Director")
     invite = _command(
         commands, "invite", "cli.nodes:invite", "write a one-use invitation", "DIR", "NAME"
@@ -111,6 +124,16 @@ def _envoy_commands(parser: argparse.ArgumentParser) -> None:
     _start(commands, "envoy", "run the Envoy").add_argument(
         "-n", "--envoy_name", "--envoy-name", metavar="NAME"
     )
+    check = _command(
+        commands, "check", "cli.checking:check", "try all that the site needs to work", "DIR"
+    )
+    _json(_config(check, "envoy")).add_argument(
+        "--timeout",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="for loading the private attributes (default: 600)",
+    )
 
     def command(name: str, summary: str, *positional: str) -> Any:
         return _command(commands, name, f"cli.site:{name}", summary, "DIR", *positional)
@@ -128,8 +151,8 @@ def _envoy_commands(parser: argparse.ArgumentParser) -> None:
 
 
 def _user_commands(commands: Any) -> None:
-    def command(name: str, summary: str, *positional: str) -> Any:
-        parser = _command(commands, name, f"cli.runs:{name}", summary, *positional)
+    def command(name: str, summary: str, *positional: str, module: str = "runs") -> Any:
+        parser = _command(commands, name, f"cli.{module}:{name}", summary, *positional)
         parser.add_argument(
             "--identity", type=_path, metavar="DIR", help="default: $CONVOY_IDENTITY"
         )
@@ -147,3 +170,8 @@ def _user_commands(commands: Any) -> None:
     export = command("export", "fetch the aggregator's private attributes and files", "RUN")
     _out(export, "FOLDER", "a new folder (default: ./RUN)", required=False)
     command("delete", "delete an ended run from the Director", "RUN")
+    report = command("report", "write a run's report as one HTML file", "RUN", module="viewing")
+    _out(report, "FILE", "where to write it")
+    command("ui", "serve a dashboard on localhost", module="viewing").add_argument(
+        "--port", type=_port, default=0, help="default: any free one"
+    )

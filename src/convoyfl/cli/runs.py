@@ -19,7 +19,7 @@ from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
 
 
-def _client(options: Namespace) -> Client:
+def client_of(options: Namespace) -> Client:
     try:
         return Client(user_identity(options.identity))
     except ValueError as error:
@@ -27,12 +27,12 @@ def _client(options: Namespace) -> Client:
 
 
 def envoys(options: Namespace) -> None:
-    info = _client(options).ask(calls.GET_FEDERATION, Empty())
+    info = client_of(options).ask(calls.GET_FEDERATION, Empty())
     show(options, info.envoys, info.table)
 
 
 def runs(options: Namespace) -> None:
-    found = _client(options).runs()
+    found = client_of(options).runs()
     rows = ((r.id, r.flow, r.owner, r.status, r.round, when(r.submitted)) for r in found)
     show(
         options,
@@ -42,7 +42,7 @@ def runs(options: Namespace) -> None:
 
 
 def status(options: Namespace) -> None:
-    run = RemoteRun(options.run, _client(options))
+    run = RemoteRun(options.run, client_of(options))
     info, failures = run.info(), run.failures
 
     def as_text() -> str:
@@ -65,7 +65,7 @@ def status(options: Namespace) -> None:
 
 
 def logs(options: Namespace) -> None:
-    run = RemoteRun(options.run, _client(options))
+    run = RemoteRun(options.run, client_of(options))
     run.info()  # so that following a wrong id, or a Director that is away, fails at once
     for event in run.events() if options.follow else run.history():
         if event.kind != "step":
@@ -84,29 +84,29 @@ def _log_entry(event: Event) -> str:
 
 
 def stop(options: Namespace) -> None:
-    _show_run(options, _client(options).ask(calls.STOP, RunQuery(options.run)))
+    _show_run(options, client_of(options).ask(calls.STOP, RunQuery(options.run)))
 
 
 def skip(options: Namespace) -> None:
-    _show_run(options, _client(options).ask(calls.SKIP, RunQuery(options.run, site=options.site)))
+    _show_run(options, client_of(options).ask(calls.SKIP, RunQuery(options.run, site=options.site)))
 
 
 def resume(options: Namespace) -> None:
-    run = RemoteRun(options.run, client := _client(options))
+    run = RemoteRun(options.run, client := client_of(options))
     run.info()
     client.ask(calls.RESUME, Resumption(options.run, secrets.token_hex(8), redo=options.redo))
     _show_run(options, run.info())
 
 
 def delete(options: Namespace) -> None:
-    _client(options).ask(calls.DELETE, RunQuery(options.run))
+    client_of(options).ask(calls.DELETE, RunQuery(options.run))
     show(options, {"id": options.run, "deleted": True}, lambda: f"Deleted run {options.run}.")
 
 
 def export(options: Namespace) -> None:
     from convoyfl.runtime.fetching import receive_blobs
 
-    client = _client(options)
+    client = client_of(options)
     RemoteRun(options.run, client).info()
     out = exporting.destination(options)
     with tempfile.TemporaryDirectory(prefix="convoy-") as blobs:

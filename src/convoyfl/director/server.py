@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -54,19 +54,43 @@ async def serve(plan: DirectorPlan, on_ready: Callable[[], None]) -> None:
         leftovers.sweep(plan.folder / "workers")
         hub = Hub(journal, RunFiles(plan.folder, plan.work_root), plan.settings, plan.private)
         home = plan.trust if isinstance(plan.trust, Home) else None
-        gate = Gate(hub, Register(journal, home, plan.settings.users))
+        register = Register(journal, home, plan.settings.users)
+        gate, listening = Gate(hub, register), asyncio.Event()
         server = aio.server(handlers=[gate.handlers()], options=calls.SERVER_OPTIONS)
         _listen(server, plan)
         try:
-            with doorbell(plan.folder, gate.members_changed):
+            with (
+                doorbell(plan.folder, gate.members_changed),
+                _monitored(plan, hub, register, listening),
+            ):
                 hub.recover()
                 await server.start()
                 log.info(f"The Director is listening on {plan.listen}.")
+                listening.set()
                 on_ready()
                 await hub.keep_time()
         finally:
             await server.stop(None)
             await hub.close()
+
+
+def _monitored(
+    plan: DirectorPlan, hub: Hub, register: Register, listening: asyncio.Event
+) -> AbstractContextManager[None]:
+    if plan.settings.monitoring_port is None:
+        return nullcontext()
+    from convoyfl.director.metrics import DirectorMetrics
+    from convoyfl.monitoring.node import node_registry
+    from convoyfl.monitoring.port import operators_port
+
+    registry = node_registry("director", plan.folder)
+    hub.ledger.observer = DirectorMetrics(hub, register, registry).observe
+    return operators_port(
+        plan.settings.monitoring_host,
+        plan.settings.monitoring_port,
+        registry,
+        lambda: None if listening.is_set() else "The Director is not listening yet.",
+    )
 
 
 def _listen(server: aio.Server, plan: DirectorPlan) -> None:
@@ -106,7 +130,7 @@ class Gate:
     def __init__(self, hub: Hub, register: Register) -> None:
         self._register = register
         self._sites = SiteCalls(hub)
-        self._users = UserCalls(hub, register, self._sites.versions)
+        self._users = UserCalls(hub, register, self._sites)
         self._live: set[Exchange] = set()
 
     def handlers(self) -> Any:

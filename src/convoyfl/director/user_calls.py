@@ -12,6 +12,7 @@ from convoyfl.core.state import RunState
 from convoyfl.director.exchange import Exchange, accept_upload
 from convoyfl.director.hub import Hub
 from convoyfl.director.members import Caller, Register
+from convoyfl.director.site_calls import SiteCalls
 from convoyfl.errors import AGGREGATOR, StorageError, UnknownRun
 from convoyfl.messages import (
     ENDED,
@@ -40,11 +41,11 @@ _PROGRESS_GAP = 0.1  # at the most, so that watching does not slow quick rounds
 
 
 class UserCalls:
-    def __init__(self, hub: Hub, register: Register, versions: dict[str, str]) -> None:
+    def __init__(self, hub: Hub, register: Register, sites: SiteCalls) -> None:
         self._hub = hub
         self._core = hub.core
         self._register = register
-        self._versions = versions
+        self._sites = sites
 
     async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
         folder = self._hub.files.uploads(exchange.caller.name, offer.run)
@@ -213,12 +214,14 @@ class UserCalls:
             return EnvoyInfo(site, "offline", None, "", None)
         working = link.busy or (run is not None and run.task_of(site) is not None)
         visible = run and (caller.role == "admin" or run.state.owner == caller.name)
+        offline = link.lost or not link.connected
         return EnvoyInfo(
             site,
-            "offline" if link.lost or not link.connected else "running" if working else "waiting",
+            "offline" if offline else "running" if working else "waiting",
             self._hub.now() - link.heard,
-            self._versions.get(site, ""),
+            self._sites.versions.get(site, ""),
             run.state.id if run and visible else None,
+            None if offline else self._sites.loads.get(site),
         )
 
     async def _send_files(

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Coroutine
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from convoyfl.core import envoy as core
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.link import Link
+from convoyfl.envoy.load import LoadMeter
 from convoyfl.envoy.review import judge
 from convoyfl.errors import StorageError
 from convoyfl.jobs import Failed, PrivateSource, Ready, Setup, TaskDone, Work
@@ -58,8 +59,8 @@ async def serve(plan: EnvoyPlan, on_ready: Callable[[], None]) -> None:
             on_ready()
 
         try:
-            with doorbell(plan.folder, envoy.operator_decided):
-                await together(envoy.link.hold(), announce())
+            with doorbell(plan.folder, envoy.operator_decided), envoy.monitored():
+                await together(envoy.link.hold(), envoy.load.keep_sampling(), announce())
         finally:
             await envoy.close()
 
@@ -73,7 +74,9 @@ class Envoy:
         self._files.sweep_at_start(journal.holding)
         journal.hold_reserve()
         self._core = core.EnvoyCore(self._site, secrets.token_hex(8), journal.holdings())
-        self.link = Link(plan.identity, self._core.heartbeat, self._ordered)
+        self.load = LoadMeter(self._core.heartbeat)
+        self.link = Link(plan.identity, self.load.heartbeat, self._ordered)
+        self._observer: Callable[[TaskDone | Failed], None] | None = None
         self._experiment: Experiment | None = None
         self._python = ""
         self._worker: Worker | None = None
@@ -82,6 +85,23 @@ class Envoy:
         self._review: asyncio.Task[None] | None = None
         self._transfer: asyncio.Task[None] | None = None
         self._note_activity(None, "waiting")
+
+    def monitored(self) -> AbstractContextManager[None]:
+        plan, connected = self._plan, self.link.connected
+        if plan.settings.monitoring_port is None:
+            return nullcontext()
+        from convoyfl.envoy.metrics import EnvoyMetrics
+        from convoyfl.monitoring.node import node_registry
+        from convoyfl.monitoring.port import operators_port
+
+        registry = node_registry("envoy", plan.folder)
+        self._observer = EnvoyMetrics(self._core, self.link, plan.identity, registry).observe
+        return operators_port(
+            plan.settings.monitoring_host,
+            plan.settings.monitoring_port,
+            registry,
+            lambda: None if connected.is_set() else "The Envoy is not connected to its Director.",
+        )
 
     async def close(self) -> None:
         tasks = [t for t in (self._supervisor, self._cleanup, self._review, self._transfer) if t]
@@ -243,6 +263,8 @@ class Envoy:
         return failed
 
     def _record_error(self, failed: Failed) -> None:
+        if self._observer:
+            self._observer(failed)
         # The log gets what the Director gets, since logs are often shipped elsewhere.
         context = self._context()
         log.warning(
@@ -308,6 +330,8 @@ class Envoy:
                         crashpoints.reach("envoy.before_sync")
                         await blobs.sync(files_of(reply.state, reply.own.graph))
                         log.info("task finished", extra=self._context())
+                        if self._observer:
+                            self._observer(reply)
                         self._core.worker_finished(reply)
                     elif isinstance(reply, Ready):
                         for notice in reply.notices:

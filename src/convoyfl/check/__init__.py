@@ -1,0 +1,1 @@
+"""`convoy envoy check`: tries all that a site needs, and says what to fix."""

@@ -1,0 +1,162 @@
+"""The checks. None of them disturbs an Envoy that is running on the same folder."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from convoyfl.errors import ConvoyError
+from convoyfl.jobs import PrivateSource
+from convoyfl.messages import Empty, encode
+from convoyfl.text import bounded, duration, listing, size
+from convoyfl.transport import calls, certificates
+from convoyfl.transport.connection import connect
+from convoyfl.transport.identity import Identity, split_address
+
+_PATIENCE = 10.0
+_CLOCK_OFF = 60.0  # from here on, logs are hard to match; certificates bear a day
+_LITTLE_ROOM, _NO_ROOM = 1e9, 32e6
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    verdict: Literal["ok", "warning", "failed", "skipped"]
+    text: str
+    detail: str = ""
+
+
+def check_site(
+    folder: Path, identity: Identity, private: PrivateSource, timeout: float
+) -> Iterator[Finding]:
+    unchecked = ["name lookup", "connection", "certificates", "clock"]
+    for finding in _way_to_the_director(identity):
+        unchecked.remove(finding.check)
+        yield finding
+        if finding.verdict == "failed":
+            break
+    yield from (Finding(name, "skipped", "It needs the check above.") for name in unchecked)
+    yield check_disk(folder)
+    yield check_private_attributes(identity.name, private, timeout)
+
+
+def _way_to_the_director(identity: Identity) -> Iterator[Finding]:
+    """Each check needs those before it to have passed."""
+    host, port = split_address(identity.address)
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        cure = "Check this machine's DNS, and director_host if it is set"
+        yield Finding("name lookup", "failed", f"{host} was not found ({error}). {cure}.")
+        return
+    addresses = listing(dict.fromkeys(each[4][0] for each in found))
+    yield Finding("name lookup", "ok", f"{host} is {addresses}.")
+    yield _connection(host, port)
+    try:
+        offset = asyncio.run(_clock_offset(identity))
+    except (ConvoyError, PermissionError) as error:
+        yield Finding("certificates", "failed", str(error))
+        return
+    assert identity.credentials
+    own = certificates.read(identity.credentials.certificate)
+    text = f"The Director accepts {identity.name} until {own.expires:%Y-%m-%d}."
+    if own.renew_from < datetime.now(UTC):
+        yield Finding("certificates", "warning", f"{text} Start the Envoy, which renews it.")
+    else:
+        yield Finding("certificates", "ok", text)
+    yield check_clock(offset)
+
+
+def _connection(host: str, port: int) -> Finding:
+    try:
+        socket.create_connection((host, port), _PATIENCE).close()
+    except ConnectionRefusedError:
+        cure = "Ask whether the Director is running, and on that port"
+        return Finding("connection", "failed", f"Port {port} refuses connections. {cure}.")
+    except OSError as error:
+        cure = f"Have the firewall let TCP out to {host}, port {port}"
+        return Finding("connection", "failed", f"Port {port} does not answer ({error}). {cure}.")
+    return Finding("connection", "ok", f"Port {port} takes connections.")
+
+
+async def _clock_offset(identity: Identity) -> float:
+    async with connect(identity, _PATIENCE) as connection:
+        before = time.time()
+        theirs: float = (await connection.ask(calls.GET_TIME, Empty(), _PATIENCE)).time
+        return (before + time.time()) / 2 - theirs
+
+
+def check_clock(offset: float) -> Finding:
+    if abs(offset) < _CLOCK_OFF:
+        return Finding("clock", "ok", f"It differs from the Director's by {duration(abs(offset))}.")
+    return Finding(
+        "clock",
+        "warning",
+        f"It is {duration(abs(offset))} {'ahead of' if offset > 0 else 'behind'} the Director's. "
+        "Turn on time synchronisation: a clock that is a day behind refuses new certificates.",
+    )
+
+
+def check_disk(folder: Path) -> Finding:
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"!")
+            os.fsync(file.fileno())
+    except OSError as error:
+        cure = "Make room, or give it to the user that runs the Envoy"
+        return Finding("disk", "failed", f"{folder} cannot be written: {error.strerror}. {cure}.")
+    free = shutil.disk_usage(folder).free
+    if free >= _LITTLE_ROOM:
+        return Finding("disk", "ok", f"{size(free)} are free.")
+    text = f"Only {size(free)} are free in {folder}. Make room for a few copies of the model."
+    return Finding("disk", "failed" if free < _NO_ROOM else "warning", text)
+
+
+def check_private_attributes(site: str, source: PrivateSource, timeout: float) -> Finding:
+    name = "private attributes"
+    if not (source.function or source.mapping or source.pickled):
+        cure = f"Name a callable under `{site}:` in envoy.yaml"
+        return Finding(name, "warning", f"None are configured, so steps find no data. {cure}.")
+    # In an empty folder, as a worker is, so that a relative path fails here as it would there.
+    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile() as output:
+        result, started = Path(empty, "attributes.json"), time.monotonic()
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "convoyfl.check.trial", site, result],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=empty,
+            start_new_session=True,
+        ) as child:
+            try:
+                child.communicate(encode(source), timeout)
+            except subprocess.TimeoutExpired:
+                cure = "Find what it waits for, or give a longer --timeout"
+                return Finding(name, "failed", f"Loading took over {duration(timeout)}. {cure}.")
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+        if result.exists():
+            found = listing((f"{k}: {v}" for k, v in json.loads(result.read_text()).items()), 20)
+            took = duration(time.monotonic() - started)
+            return Finding(name, "ok", f"Loaded in {took}: {found or 'an empty dict'}.")
+        output.seek(0)
+        printed = bounded(output.read().decode(errors="replace").rstrip())
+    text = "They could not be loaded."
+    if child.returncode < 0:
+        text = f"Loading them crashed the process ({signal.strsignal(-child.returncode)})."
+    if "FileNotFoundError" in printed:
+        text += " Workers run in a folder of their own, so give files by absolute path."
+    return Finding(name, "failed", text, printed)

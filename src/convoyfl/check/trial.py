@@ -1,0 +1,35 @@
+"""Loads a site's private attributes as a worker would, in a process of its own.
+
+Reads a `PrivateSource` from stdin, and writes each attribute's name and type to a file.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import msgspec
+
+from convoyfl.errors import FlowError
+from convoyfl.jobs import PrivateSource
+from convoyfl.messages import Bundle
+from convoyfl.worker.sources import participant_from
+
+
+def main(site: str, out: str) -> None:
+    source = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=PrivateSource)
+    try:
+        attributes = participant_from(source, site, Bundle([], "", "")).load_private_attributes()
+    except FlowError as error:
+        sys.exit(str(error))
+    except Exception as error:
+        # Without the frames that lead into the operator's code, which only hide it.
+        frames, ours = error.__traceback__, str(Path(__file__).parent.parent)
+        while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+            frames = frames.tb_next
+        sys.exit("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+    Path(out).write_text(json.dumps({name: type(v).__name__ for name, v in attributes.items()}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

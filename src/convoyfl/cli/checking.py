@@ -1,0 +1,30 @@
+"""`convoy envoy check`."""
+
+import sys
+from argparse import Namespace
+
+from convoyfl.check.site import Finding, check_site
+from convoyfl.cli.nodes import read_config, site_identity
+from convoyfl.cli.output import quoted, show
+from convoyfl.settings import EnvoySettings
+from convoyfl.text import one_line
+
+
+def check(options: Namespace) -> None:
+    config = read_config(options, "envoy.yaml", "envoy.yaml")
+    identity = site_identity(options.dir, config.settings(EnvoySettings))
+    private = config.private_source(identity.name)
+    findings = []
+    for finding in check_site(options.dir, identity, private, options.timeout):
+        findings.append(finding)
+        if not options.json:  # as they come, since loading the data may take minutes
+            show(options, finding, lambda: _text(findings[-1]))
+    if options.json:
+        show(options, findings, str)
+    if any(finding.verdict == "failed" for finding in findings):
+        sys.exit(1)
+
+
+def _text(finding: Finding) -> str:
+    line = one_line(f"{finding.verdict:8} {finding.check:19} {finding.text}")
+    return f"{line}\n{quoted(finding.detail)}" if finding.detail else line

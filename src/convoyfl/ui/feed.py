@@ -1,0 +1,48 @@
+"""Asks the Director for what the pages show, and for each event only once."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from convoyfl.messages import Empty, FederationInfo, Progress, RunInfo, RunQuery
+from convoyfl.runtime.client import SILENCE, Client
+from convoyfl.transport import calls
+from convoyfl.transport.connection import Connection
+from convoyfl.ui.history import KINDS, History
+
+
+@dataclass
+class _Followed:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    history: History | None = None
+
+
+class Feed:
+    def __init__(self, client: Client, patience: float) -> None:
+        self._client = client
+        self._patience = patience
+        self._followed = lru_cache(8)(lambda run: _Followed())
+
+    def federation(self) -> tuple[FederationInfo, list[RunInfo]]:
+        federation = self._client.ask(calls.GET_FEDERATION, Empty(), self._patience)
+        return federation, self._client.runs()
+
+    @contextmanager
+    def run(self, run: str) -> Iterator[tuple[RunInfo, History]]:
+        """The run as it stands. Its history does not change while the block lasts."""
+        followed = self._followed(run)
+
+        async def catch_up(connection: Connection) -> tuple[RunInfo, History]:
+            while True:
+                query = RunQuery(run, followed.history.last_event if followed.history else 0, KINDS)
+                page: Progress = await connection.ask(calls.GET_RUN, query, SILENCE)
+                history = followed.history = followed.history or History(len(page.run.sites))
+                for event in page.events:
+                    history.add(event)
+                if not page.more:
+                    return page.run, history
+
+        with followed.lock:
+            yield self._client.do(catch_up, self._patience)
