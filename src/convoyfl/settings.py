@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -21,6 +22,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 
 _PRIVATE_KEYS = ("private_attributes", "callable_func", "pickled")
 _TLS_KEYS = ("root_certificate", "private_key", "certificate")
+_TOP_KEYS = ("settings", "params", "aggregator", *_TLS_KEYS)
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):
@@ -70,6 +72,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# Helm writes 0.00001 as 1e-05, which YAML 1.1 would read as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?\d+e[-+]\d+\Z"), list("-0123456789")
+)
+
+
 class ConfigFile:
     """One node's configuration. Without a path it is empty, and the defaults hold."""
 
@@ -93,9 +101,12 @@ class ConfigFile:
                     f"{self._path}: {key} belongs under `settings:`. Indent it there."
                 )
             if not (isinstance(value, Mapping) and value.keys() & _PRIVATE_KEYS):
-                self._check_keys(
-                    [key], ("settings", "params", "aggregator", *_TLS_KEYS), "at the top"
-                )
+                if key not in _TOP_KEYS and (hint := nearest(key.strip(), fields)):
+                    raise ConvoyError(
+                        f"{self._path}: unknown key {key!r} at the top.{hint} That belongs under "
+                        "`settings:`, indented with plain spaces."
+                    )
+                self._check_keys([key], _TOP_KEYS, "at the top")
         for name in fields:
             if (text := os.environ.get(f"CONVOY_{name.upper()}")) is not None:
                 try:

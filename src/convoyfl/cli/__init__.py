@@ -1,6 +1,7 @@
 """The `convoy` command. Exit status: 0 done, 1 failed, 2 wrong usage."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -13,6 +14,8 @@ def main(arguments: list[str] | None = None) -> None:
     from convoyfl.errors import ConvoyError
     from convoyfl.text import printable
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     module, _, function = options.handler.partition(":")
     try:
         getattr(importlib.import_module(f"convoyfl.{module}"), function)(options)

@@ -15,10 +15,14 @@ from convoyfl.text import one_line, printable, table
 
 
 def show(options: Namespace, data: object, as_text: Callable[[], str]) -> None:
-    # Through the standard encoder, which escapes every character that could steer a terminal.
-    print(
-        json.dumps(msgspec.to_builtins(data)) if options.json else printable(as_text()), flush=True
-    )
+    print(_json(data) if options.json else printable(as_text()), flush=True)
+
+
+def _json(data: object) -> str:
+    # Through the standard encoder, which escapes every character that could steer a terminal. It
+    # also writes NaN and Infinity, which are not JSON, so those are read back as null.
+    lenient = json.dumps(msgspec.to_builtins(data))
+    return json.dumps(json.loads(lenient, parse_constant=lambda _: None))
 
 
 def when(seconds: float) -> str:
