@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONDA_TOOLS := kubernetes-helm=4.2 kubernetes-server=1.34 etcd=3.4 prometheus=2.34
 
-.PHONY: test lint demo bench format
+.PHONY: test lint tools demo bench chaos format
 
-test: lint
+test: lint tools
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/installed
@@ -12,12 +13,23 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Programs that some tests drive. Where one cannot be had, its tests skip and say so.
+tools:
+	-@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || \
+		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium; }
+	-@[ -e .tools/installed ] || ! command -v micromamba >/dev/null || \
+		{ rm -rf .tools && micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" \
+		--channel conda-forge $(CONDA_TOOLS) && touch .tools/installed; }
+
 format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/installed
+	cd tests && ../$(BIN)/python chaos.py $(ARGS)
 
 # The demo has an environment of its own, so that it does not wait for torch and the test tools.
 demo: .venv-demo/installed
