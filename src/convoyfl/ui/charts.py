@@ -42,8 +42,9 @@ def chart(curves: dict[str, Curve], sites: list[str]) -> Chart:
     first, last = min(p.round for p in every), max(p.round for p in every)
     first, last = (first, last) if last > first else (first - 1, last + 1)
     low, high = min(p.low for p in every), max(p.high for p in every)
-    margin = max((high - low) / 20, abs(high) * 1e-6, 1e-200) if high > low else abs(high) / 10
-    low, high = low - (margin or 1), high + (margin or 1)
+    margin = (high - low) / 20 or abs(high) / 10 or 1
+    margin = max(margin, abs(high) * 1e-6, 1e-200)  # or the ticks could not be told apart
+    low, high = low - margin, high + margin
 
     def x(round_: float) -> float:
         return round(100 * (round_ - first) / (last - first), 2)
