@@ -165,11 +165,11 @@ class Envoy:
 
     async def _decide(self, invitation: Invitation) -> None:
         settings, experiment = self._plan.settings, self._experiment
-        experiment = experiment or await self.link.get_experiment(invitation)
-        if invitation != self._core.invitation:
-            return
-        self._experiment = experiment
         try:
+            experiment = experiment or await self.link.get_experiment(invitation)
+            if invitation != self._core.invitation:
+                return
+            self._experiment = experiment
             stance = judge(invitation, experiment.bundle, self._site, settings, self._journal)
             if stance.answer == "willing" and not self._core.is_willing():
                 stance = await self._prepare(invitation, experiment)
