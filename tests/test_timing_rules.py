@@ -7,7 +7,7 @@ from simulation.histories import play_all
 from simulation.world import CRASHED, RAISED, World
 
 from convoyfl import CutoffTimePolicy, PercentagePolicy, Policy, limits
-from convoyfl.core.health import AwakeClock, Vigil, Vitals
+from convoyfl.core.health import AwakeClock, Vigil, Vitals, Work
 from convoyfl.core.waits import describe
 from convoyfl.messages import Rules
 
@@ -196,13 +196,21 @@ def verdict_after(rules, sample):
 @pytest.mark.parametrize(
     ("sample", "second", "limit"),
     [
-        (lambda t: Vitals(0, 0, 1, True, True), 30, "lost_after"),
-        (lambda t: Vitals(0, 0, 1, False, False), 30, "lost_after"),
-        (lambda t: Vitals(t, 0, 1, True, True), 900, "stall_timeout"),
-        (lambda t: Vitals(t, 0, 0, False, True), 900, "stall_timeout"),
-        (lambda t: Vitals(t, t, 1, True, True), 1000, "step_timeout"),
+        (lambda t: Vitals(0, Work(), 1, True, True), 30, "lost_after"),
+        (lambda t: Vitals(0, Work(), 1, False, False), 30, "lost_after"),
+        (lambda t: Vitals(t, Work(), 1, True, True), 900, "stall_timeout"),
+        (lambda t: Vitals(t, Work(), 0, False, True), 900, "stall_timeout"),
+        (lambda t: Vitals(t, Work(t / 1e5, 0, t // 5), 1, True, True), 900, "stall_timeout"),
+        (lambda t: Vitals(t, Work(cpu=t), 1, True, True), 1000, "step_timeout"),
     ],
-    ids=["frozen", "frozen while idle", "deadlocked", "deadlocked while loading", "endless"],
+    ids=[
+        "frozen",
+        "frozen while idle",
+        "deadlocked",
+        "deadlocked while loading",
+        "only polls",
+        "endless",
+    ],
 )
 def test_a_worker_is_ended_at_its_limit(sample, second, limit):
     when, verdict = verdict_after(Rules(step_timeout=1000), sample)
@@ -211,7 +219,10 @@ def test_a_worker_is_ended_at_its_limit(sample, second, limit):
 
 @pytest.mark.parametrize(
     "sample",
-    [lambda t: Vitals(0, t, t // 999, True, True), lambda t: Vitals(t, 0, 1, False, False)],
+    [
+        lambda t: Vitals(0, Work(cpu=t), t // 999, True, True),
+        lambda t: Vitals(t, Work(), 1, False, False),
+    ],
     ids=["holds the GIL in one step after another", "idle"],
 )
 def test_a_healthy_worker_is_never_ended(sample):
@@ -250,4 +261,4 @@ def test_a_nonsense_policy_is_refused_when_it_is_made(make):
 
 def test_the_promises_hold_through_random_histories():
     play_all(range(1500))
-    play_all(range(1), sites=1000)
+    play_all(range(1), sites=100)

@@ -1,16 +1,24 @@
 """Judges a worker from samples of its signs of life."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from convoyfl.messages import Rules
 from convoyfl.text import duration
 
 
+class Work(NamedTuple):
+    """Running totals, which leave out the heartbeat's own work."""
+
+    cpu: float = 0.0  # seconds, of the worker and all that it started
+    moved: int = 0  # bytes that they read and wrote
+    wakeups: int = 0  # of the worker's main thread: they show work too brief for the CPU clock
+
+
 @dataclass(frozen=True, slots=True)
 class Vitals:
     beats: int
-    work: Hashable  # changes with any CPU time or I/O of the worker or its children, bar the beats
+    work: Work
     steps_begun: int
     in_step: bool
     busy: bool  # has a job, which includes loading the flow
@@ -20,6 +28,7 @@ class Vigil:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._last: Vitals | None = None
+        self._progressed = Work()
         self._silent = self._stalled = self._in_step = 0.0
         limits = (rules.lost_after, rules.stall_timeout, rules.step_timeout)
         self.period = min(min(limit for limit in limits if limit is not None) / 10, 1.0)
@@ -28,12 +37,16 @@ class Vigil:
         """Why the worker must be ended, if it must. `elapsed` is the time since the last sample."""
         last, self._last, rules = self._last, vitals, self._rules
         if last is None:
+            self._progressed = vitals.work
             return None
         worked = vitals.work != last.work
         same_step = vitals.in_step and vitals.steps_begun == last.steps_begun
         # A C call that holds the GIL silences the heartbeat, but still uses the CPU.
         self._silent = 0 if worked or vitals.beats != last.beats else self._silent + elapsed
-        self._stalled = 0 if worked or not (vitals.busy and last.busy) else self._stalled + elapsed
+        self._stalled += elapsed
+        waiting = not (vitals.busy and last.busy) or vitals.steps_begun != last.steps_begun
+        if waiting or self._has_progressed(vitals.work):
+            self._stalled, self._progressed = 0, vitals.work
         self._in_step = self._in_step + elapsed if same_step else 0
         if self._silent >= rules.lost_after:
             return (
@@ -48,6 +61,15 @@ class Vigil:
         if rules.step_timeout is not None and self._in_step >= rules.step_timeout:
             return f"The step ran for longer than {duration(rules.step_timeout)} (step_timeout)."
         return None
+
+    def _has_progressed(self, work: Work) -> bool:
+        """A deadlocked data loader still wakes every few seconds, so a trickle does not count."""
+        since, window = self._progressed, self._rules.stall_timeout or 0
+        return (
+            work.moved != since.moved
+            or abs(work.cpu - since.cpu) > window / 1000
+            or work.wakeups - since.wakeups > max(window / 2, 2)
+        )
 
 
 class AwakeClock:

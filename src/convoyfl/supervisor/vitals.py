@@ -1,12 +1,12 @@
 """Reads a worker's signs of life from outside it."""
 
 import mmap
-from collections.abc import Hashable
 from contextlib import suppress
 
 import psutil
 
 from convoyfl import jobs
+from convoyfl.core.health import Work
 
 
 class Probe:
@@ -14,7 +14,8 @@ class Probe:
         self._keeper = psutil.Process(keeper)
         self._pulse = pulse
         self._worker: psutil.Process | None = None
-        self._own: Hashable = None
+        self._own = Work()
+        self._others: list[Work] = []
         self.memory = 0
 
     def beats(self) -> int:
@@ -31,28 +32,28 @@ class Probe:
                 self._worker = psutil.Process(pid)
         return self._worker
 
-    def work(self, busy: bool) -> Hashable:
-        """A value that changes whenever the worker, or anything that it started, does anything."""
-        before, self._own = self._own, None
-        if worker := self.worker():
-            self._own = _activity(worker, heartbeat=jobs.BEAT.unpack_from(self._pulse)[2])
+    def work(self, busy: bool) -> Work:
+        worker, before = self.worker(), self._own
+        if worker:
+            self._own = _work_of(worker, heartbeat=jobs.BEAT.unpack_from(self._pulse)[2])
             with suppress(psutil.Error):
                 self.memory = worker.memory_info().rss
-            if self._own != before or not busy:  # spares the search of all processes
-                return self._own
-        try:
-            family = self._keeper.children(recursive=True)
-        except psutil.Error:
-            family = []
-        others = tuple(_activity(process, 0) for process in family if process != worker)
-        return (self._own, others) if others else self._own
+        if busy and self._own.cpu == before.cpu:  # else the search of all processes is spared
+            with suppress(psutil.Error):
+                family = self._keeper.children(recursive=True)
+                self._others = [_work_of(each, 0) for each in family if each != worker]
+        everyone = self._own, *self._others
+        cpu, moved = sum(each.cpu for each in everyone), sum(each.moved for each in everyone)
+        return Work(cpu, moved, self._own.wakeups)
 
 
-def _activity(process: psutil.Process, heartbeat: int) -> Hashable:
+def _work_of(process: psutil.Process, heartbeat: int) -> Work:
     try:
         with process.oneshot():
-            threads = tuple(thread for thread in process.threads() if thread.id != heartbeat)
-            # Wake-ups of the main thread show work that is too brief for the CPU clock's ticks.
-            return threads, process.num_ctx_switches(), process.io_counters()
+            threads = (thread for thread in process.threads() if thread.id != heartbeat)
+            cpu = sum(thread.user_time + thread.system_time for thread in threads)
+            times, io = process.cpu_times(), process.io_counters()
+            cpu += times.children_user + times.children_system
+            return Work(cpu, io.read_chars + io.write_chars, sum(process.num_ctx_switches()))
     except psutil.Error:
-        return None
+        return Work()
