@@ -110,7 +110,7 @@ class ActiveRun:
             self.away.add(site)
         else:
             self.away.discard(site)
-        if member.reported_lost and not link.lost:
+        if member.reported_lost and site not in self.away:
             member.reported_lost = False
             self.record("notice", f"{site} is back.", site)
         self._report_if_lost(site)
@@ -329,7 +329,14 @@ class ActiveRun:
         for site in sorted(self.pending):
             if site in self.away:
                 text = f"{site} was absent: {self.why_away(site)}."
-                self._absent(site, self._failure(site, "lost", text, self.state.cursor.step))
+                failure, member = (
+                    self._failure(site, "lost", text, self.state.cursor.step),
+                    self.state.members[site],
+                )
+                if not member.reported_lost:
+                    member.reported_lost = True
+                    self.record("failure", "", site, failure)
+                self._absent(site, failure)
             else:
                 waited = duration(now - self.since)
                 self._straggled(

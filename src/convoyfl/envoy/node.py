@@ -186,11 +186,13 @@ class Envoy:
 
     async def _prepare(self, invitation: Invitation, experiment: Experiment) -> Stance:
         may_install, folder = self._plan.settings.install_requirements, self._plan.folder
-        if may_install:
+
+        def installing() -> None:
             self._core.reviewed(Stance(invitation, "deciding", "installing packages"))
             self._act()
+
         found = await environment.prepare(
-            experiment.bundle, self._site, may_install, folder / "environments"
+            experiment.bundle, self._site, may_install, folder / "environments", installing
         )
         self._python = found.python
         for notice in found.notices:

@@ -11,6 +11,7 @@ import site
 import sys
 import sysconfig
 import venv
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,11 +27,19 @@ class Environment:
     notices: list[str] = field(default_factory=list)
 
 
-async def prepare(bundle: Bundle, node: str, may_install: bool, folder: Path) -> Environment:
+async def prepare(
+    bundle: Bundle,
+    node: str,
+    may_install: bool,
+    folder: Path,
+    on_install: Callable[[], None] = lambda: None,
+) -> Environment:
     missing, outdated = await asyncio.to_thread(_survey, bundle)
     wanted = [requirement for requirement in (*missing.values(), *outdated) if requirement]
     if may_install and wanted:
-        return await _install([*dict.fromkeys([*bundle.requirements, *wanted])], node, folder)
+        return await _install(
+            [*dict.fromkeys([*bundle.requirements, *wanted])], node, folder, on_install
+        )
     notices = [
         f"{node} has {has}, and the flow asks for {asks}." for asks, has in outdated.items() if has
     ]
@@ -83,11 +92,14 @@ def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
     return missing, outdated
 
 
-async def _install(requirements: list[str], node: str, folder: Path) -> Environment:
+async def _install(
+    requirements: list[str], node: str, folder: Path, on_install: Callable[[], None]
+) -> Environment:
     """A virtual environment that sees this node's packages but cannot change them."""
     home = folder / hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
     python, done = home / "bin" / "python", home / "requirements.txt"
     if not done.exists():
+        on_install()
         await asyncio.to_thread(venv.create, home, clear=True, symlinks=True)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
         lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
