@@ -98,11 +98,70 @@ def rounds(repeats):
         print_row(*cells)
 
 
-def faults(repeats):
-    tries = [in_own_process("faults", "measure") for _ in range(repeats)]
-    print_head("from", "time")
+def timings(module, repeats):
+    tries = [in_own_process(module, "measure") for _ in range(repeats)]
+    print_head("what", "time")
     for label in tries[0]:
         print_row(label, spread([each[label] for each in tries]))
+
+
+def faults(repeats):
+    timings("faults", repeats)
+
+
+def calls(repeats):
+    timings("ways_in", repeats)
+
+
+def untuned(repeats):
+    print_head("peer as installed, 4 sites x 1 KB", "round", "submission to the end of round 1")
+    for peer in ("flower", "nvflare", "openfl"):
+        tries = [peers.measure(peer, "deployed", 4, KB, 3, "--defaults") for _ in range(repeats)]
+        figures = (spread([each[key] for each in tries]) for key in ("round_s", "first_round_s"))
+        print_row(f"{peer} {tries[0]['version']} `deployed`", *figures)
+
+
+def envoys(repeats):
+    print_head(
+        "Envoys",
+        "round",
+        "idle CPU",
+        "CPU per site and round",
+        "memory per site, idle and busy",
+        "all back",
+    )
+    for count in (10, 100, 1000):
+        tries = [in_own_process("many_sites", "measure", count) for _ in range(repeats)]
+        of = {key: [each[key] for each in tries] for key in tries[0]}
+        idle = spread([100 * share for share in of["idle_cpu"]], "%")
+        memory = f"{spread(of['idle_kb'], 'kB')}, {spread(of['busy_kb'], 'kB')}"
+        print_row(
+            f"{count:,}",
+            spread(of["round_s"]),
+            idle,
+            spread(of["busy_cpu_s"]),
+            memory,
+            spread(of["back_s"]),
+        )
+
+
+def large(repeats):
+    tries = [in_own_process("large_state", "measure") for _ in range(repeats)]
+    print_head("whole run", "slowest `run.status`", "Director's peak memory", "an Envoy's")
+    units = {key: "MB" if key.endswith("mb") else "s" for key in tries[0]}
+    print_row(*(spread([each[key] for each in tries], unit) for key, unit in units.items()))
+
+
+def soak(repeats):
+    print_head("after", "Director: memory, descriptors, disk", "Envoy", "round")
+    for row in in_own_process("soak", "measure"):
+        print_row(*row)
+
+
+def overload(repeats):
+    print_head("rounds in 10 minutes beside 4 busy processes", "failures")
+    for _ in range(repeats):
+        print_row(*map(str, in_own_process("faults", "under_overload", 10, 4).values()))
 
 
 def scale(repeats):
@@ -120,7 +179,10 @@ def scale(repeats):
 
 
 def main():
-    tables = {each.__name__: each for each in (rounds, faults, scale)}
+    tables = {
+        each.__name__: each
+        for each in (rounds, faults, untuned, scale, large, envoys, calls, soak, overload)
+    }
     parser = argparse.ArgumentParser(prog="make bench")
     parser.add_argument(
         "tables", nargs="*", help=f"any of {', '.join(tables)} (default: the first two)"
