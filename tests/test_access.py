@@ -304,9 +304,9 @@ def test_with_manual_approval_no_source_runs_unread(new_federation, tmp_path, mo
         "the same source needs no approval"
     )
 
-    flow.runtime = federation.runtime(requirements=["numpy>=1"])
+    flow.runtime = federation.runtime(trusted_types=["os.system"])
     resumed = flow.run(mode="async", resume=run.id)
-    assert "| +# requires: 'numpy>=1'" in awaiting(resumed)
+    assert "| +# its state may call: 'os.system'" in awaiting(resumed)
     convoy("envoy", "reject", site)
     with pytest.raises(ExperimentFailed, match="rejected source"):
         resumed.wait(60)

@@ -185,6 +185,7 @@ def test_arrays_come_back_bit_for_bit_and_writable(trip, array, view):
         torch.device("cuda", 1),
         torch.bfloat16,
         torch.Size([1, 2]),
+        torch.ones(2).max(0),
         pd.Timestamp("2020-01-01", tz="Europe/Paris"),
         pd.Timedelta(1),
         pd.Period("2020-01"),
@@ -370,6 +371,8 @@ def test_of_a_slice_only_its_own_elements_leave(shelf):
         frame[:1],
         frame.set_index(["id", "n"])[:1],
     ]
+    records = np.array([(1, b"SECRET", 2)] * 50, "i4,S6,i4")
+    slices += [records[["f0", "f2"]], records[["f0"]][0], np.ma.masked_array(records["f1"], True)]
     sent = every_byte(pack({"x": slices}, shelf, vocabulary()), shelf)
     assert b"-public-" in sent and b"SECRET" not in sent
 
@@ -584,9 +587,13 @@ def test_an_allowed_object_may_be_made_of_plain_parts_but_of_no_others(shelf):
         guarded(shelf, model, allowed=allowed)
 
 
-def test_a_misspelt_rule_is_an_error_and_no_silent_gap(shelf):
-    with pytest.raises(UnknownType, match="Did you mean 'DataFrame'"):
-        guarded(shelf, pd.DataFrame(), prohibited=["pandas.Dataframe"])
+@pytest.mark.parametrize(
+    "name", ["pandas.Dataframe", "panda.DataFrame", "sklearn.lnear_model.Lasso"]
+)
+def test_a_misspelt_rule_is_an_error_and_no_silent_gap(shelf, name):
+    guarded(shelf, pd.DataFrame(), prohibited=["not_installed.Record", "sklearn.manifold.TSNE"])
+    with pytest.raises(UnknownType, match=r"Did you mean|spelling"):
+        guarded(shelf, pd.DataFrame(), prohibited=[name])
 
 
 def test_a_private_object_cannot_leave_under_another_name(shelf):
@@ -612,3 +619,13 @@ def test_a_private_object_cannot_leave_under_another_name(shelf):
     guarded(
         shelf, [rows.clone(), rows[0], frame.mean(), private["shape"], private["device"]], private
     )
+
+
+def test_a_private_optimizer_may_train_a_shared_model_but_keeps_its_own_state(shelf):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).backward()
+    optimizer.step()
+    guarded(shelf, model, {"optimizer": optimizer})
+    with pytest.raises(Refused, match=r"private attribute self\.optimizer"):
+        guarded(shelf, optimizer.state_dict(), {"optimizer": optimizer})

@@ -3,7 +3,7 @@
 import pickle
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import chdir, closing
 
 import numpy as np
 import pytest
@@ -19,6 +19,7 @@ from support import (
     start,
     until,
     until_all_wait,
+    write,
 )
 
 from convoyfl import ExperimentFailed
@@ -92,6 +93,37 @@ def test_a_nodes_own_results_stay_until_its_operator_deletes_them(new_federation
     assert shown["results_sent"] == 4 and shown["attributes_sent"]["model"] == "numpy.ndarray"
     convoy("envoy", "delete", site, run.id)
     assert not list(site.glob(f"**/*{run.id}*"))
+
+
+def test_a_model_whose_class_is_the_operators_own_can_be_exported(new_federation, tmp_path):
+    source = """
+        class Gain:
+            uses = 0
+            __array_ufunc__ = None
+
+            def __radd__(self, model):
+                self.uses += 1
+                return model
+
+            def __float__(self):
+                return 0.0
+
+            item, ndim = __float__, 0
+
+        attributes = {"gain": Gain()}
+    """
+    write(tmp_path / "operator" / "site_data.py", source)
+    federation = new_federation("a")
+    envoy = federation.envoys["a"]
+    envoy.stop()
+    write(envoy.folder / "envoy.yaml", "a: {private_attributes: site_data.attributes}")
+    with chdir(tmp_path / "operator"):
+        envoy.start()
+    run = finish(federation, Scripted(tmp_path))
+    convoy("envoy", "export", envoy.folder, run.id, "--out", tmp_path / "out")
+    assert (
+        pickle.loads((tmp_path / "out" / "private_attributes.pkl").read_bytes())["gain"].uses == 3
+    )
 
 
 def damage(folder):

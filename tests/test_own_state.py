@@ -65,6 +65,17 @@ def test_training_goes_on_bit_for_bit_after_each_of_several_restarts(worker):
         saved = node.save({}, [])
 
 
+def test_a_loader_with_persistent_workers_shuffles_the_same_after_a_restart(worker):
+    def build():
+        return {"loader": DataLoader(range(20), 20, True, num_workers=1, persistent_workers=True)}
+
+    node = worker(build)
+    list(node.private["loader"])
+    saved = node.save({}, [])
+    (expected,) = node.private["loader"]
+    assert torch.equal(*worker(build, saved).private["loader"], expected)
+
+
 def test_only_what_changed_is_written(worker, tmp_path):
     def build():
         return {
@@ -135,3 +146,80 @@ def test_a_live_autograd_graph_fails_a_restart_by_name_and_a_spent_one_does_not(
         worker(dict, live).require_whole()
     activation.backward()
     worker(dict, node.save({"_activation": activation}, [])).require_whole()
+
+
+def test_a_loss_that_was_handed_on_is_missed_only_if_it_is_used(worker):
+    loss = torch.ones(2, requires_grad=True).sum()
+    node = worker(dict, worker(dict).save({"losses": [loss]}, []))
+    node = worker(dict, node.save(node.attributes, []))
+    node.require_whole()
+    assert node.attributes["losses"] == [2]
+    with pytest.raises(StorageError, match="graph could not be saved"):
+        node.attributes["losses"][0].backward()
+
+
+def read_only_view(weights):
+    view = weights[:]
+    view.flags.writeable = False
+    return view
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [lambda w: lambda: w.sum(), lambda w: w.sum, read_only_view, lambda w: DataLoader(w)],
+    ids=["closure", "method", "view", "loader"],
+)
+def test_what_holds_changed_state_fails_a_restart_and_never_goes_stale(worker, hold):
+    def build():
+        weights = np.zeros(4)
+        return {"model": {"weights": weights, "uses": 0}, "holder": hold(weights)}
+
+    node = worker(build)
+    node.private["model"]["uses"] += 1
+    node = worker(build, node.save({}, []))
+    node.require_whole()
+    node.private["model"]["weights"] += 1
+    with pytest.raises(StorageError, match=r"self\.holder holds"):
+        worker(build, node.save({}, [])).require_whole()
+
+
+def test_a_generator_behind_a_bound_method_goes_on(worker):
+    node = worker(lambda: {"draw": random.Random(4).random})
+    node.private["draw"]()
+    restored = worker(lambda: {"draw": random.Random(4).random}, node.save({}, []))
+    assert restored.private["draw"]() == node.private["draw"]()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [torch.nn.utils.parametrizations.weight_norm, torch.jit.script])
+def test_a_module_that_refuses_to_be_copied_never_goes_back_to_its_first_weights(worker, wrap):
+    def build():
+        return {"model": wrap(torch.nn.Linear(2, 1))}
+
+    node = worker(build)
+    worker(build, node.save({}, [])).require_whole()
+    node.private["model"].bias.data += 1
+    with pytest.raises(StorageError, match=r"self\.model holds changed state"):
+        worker(build, node.save({}, [])).require_whole()
+
+
+class Proximal(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=1)
+        self.mu = 0.5
+
+
+def test_an_optimizers_own_attributes_and_a_parameters_hooks_come_back(worker):
+    def build():
+        weights = torch.nn.Parameter(torch.zeros(2))
+        weights.register_hook(lambda gradient: gradient * torch.tensor([1, 0]))
+        return {"weights": weights, "optimizer": Proximal([weights])}
+
+    node = worker(build)
+    for _ in range(2):
+        node.private["optimizer"].zero_grad()
+        node.private["weights"].sum().backward()
+        node.private["optimizer"].step()
+        node.private["optimizer"].mu *= 2
+        node = worker(build, node.save({}, []))
+    assert node.private["weights"].tolist() == [-2, 0] and node.private["optimizer"].mu == 2

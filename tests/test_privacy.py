@@ -116,10 +116,11 @@ def test_a_flow_cannot_loosen_a_sites_rule_or_outlive_a_breach(new_federation, t
     [
         {"allowed_data_types": ["int"], "prohibited_data_types": ["str"]},
         {"prohibited_data_types": ["DataFrame"]},
+        {"prohibited_data_types": ["pd.DataFrame"]},
     ],
 )
 def test_a_rule_that_makes_no_sense_is_refused(rules):
-    with pytest.raises(ValueError, match=r"not both|dotted name"):
+    with pytest.raises(ValueError, match=r"not both|dotted name|in full"):
         FederatedRuntime(**rules)
 
 

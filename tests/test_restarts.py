@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from contextlib import closing
 
+import chaos
 import psutil
 import pytest
 from flows.scripted import Scripted

@@ -1,6 +1,7 @@
 """What travels from a user's script, and what stays behind."""
 
 import os
+import random
 import zipfile
 
 import pytest
@@ -247,3 +248,39 @@ def test_a_site_that_lacks_a_package_says_so_first_or_installs_it_apart(
         federation.envoys["a"].folder.glob("**/rare.py")
     )
     assert "No module named 'rare'" in python("-c", "import rare", status=1)
+
+
+def test_settings_objects_travel_however_they_were_changed(script, tmp_path):
+    config = "import dataclasses\n@dataclasses.dataclass\nclass Config:\n    lr: float = 1\n"
+    write(tmp_path / "config.py", f"{config}CFG = Config()\ndef rate():\n    return CFG.lr")
+    top = (
+        "from config import CFG, Config, rate\nclass Plain:\n    lr = 1\n"
+        "plain, unchanged = Plain(), Config()\nrecord = Config()\noptions = dict(lr=1)"
+    )
+    before = "CFG.lr = 2\nplain.lr = 3\nsetattr(record, 'lr', 4)\n"
+    before += "dict.update(options, lr=5)\nFlow.scale = 6"
+    value = "rate(), plain.lr, record.lr, options['lr'], getattr(self, 'scale'), unchanged.lr"
+    assert "got (2, 3, 4, 5, 6, 1)" in script(source(value, top, before))
+
+
+def test_an_unguarded_script_seeds_the_nodes_and_keeps_its_data_to_itself(script, tmp_path):
+    write(tmp_path / "rows.txt", "data")
+    top = "import random, sys\nSEED = int(sys.argv[1])\nrandom.seed(SEED)\n"
+    top += "rows = open('rows.txt').read()"
+    run = RUN.replace("Flow();", "Flow(); flow.size = len(rows);")
+    told = script(source("random.random()", top, guarded=False, run=run), "7")
+    assert f"got {random.Random(7).random()}" in told
+
+
+def test_what_an_unguarded_script_computes_from_its_arguments_is_computed_on_each_node(script):
+    top = (
+        "import os, sys\ndef ask():\n    return int(sys.argv[1])\nN = ask()\nHERE = N * os.getpid()"
+    )
+    assert "got True" in script(source("HERE == 2 * os.getpid()", top, guarded=False), "2")
+
+
+def test_a_file_that_the_top_level_reads_is_explained(script, tmp_path):
+    write(tmp_path / "rate.txt", "1")
+    assert "only source travels" in script(
+        source("RATE", "RATE = open('rate.txt').read()"), status=1
+    )

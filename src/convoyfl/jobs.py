@@ -100,6 +100,7 @@ class StepDone(Struct, tag=True):
     own: OwnState
     fan_out: FanOut | None = None
     metrics: list[Metric] = []
+    notices: list[str] = []
 
 
 class TaskDone(Struct, tag=True):
@@ -109,6 +110,7 @@ class TaskDone(Struct, tag=True):
     metrics: list[Metric]
     seconds: float
     attributes: dict[str, str]  # what is handed on, with its type, for the site's own record
+    notices: list[str] = []
 
 
 class Failed(Struct, tag=True):

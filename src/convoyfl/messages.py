@@ -67,6 +67,7 @@ class OwnState(Struct, frozen=True):
     changed: list[str]  # the private attributes in `graph`
     private_files: list[Digest]  # the part of `graph` that holds them
     unsaved: dict[str, str]  # attribute -> why it is missing from `graph`
+    import_path: list[str] = []  # where the operator's own classes in `graph` came from
 
     def private_blobs(self) -> dict[str, Blob]:
         return {d: blob for d, blob in files_of(self.graph).items() if d in self.private_files}
@@ -92,6 +93,7 @@ class Bundle(Struct, frozen=True):
     imports: list[ModuleName] = []  # installed modules that the source or the state names
     needs: dict[ModuleName, str] = {}  # packages that the source must import -> what to install
     requirements: list[str] = []
+    trusted_types: list[str] = []  # here, under the hash, since state can make a node call them
     values: dict[str, str] = {}  # "module:name" -> a literal, set from outside the top level
     numbers: dict[str, str] = {}  # "module:name" -> what the top level computed for the user
 
@@ -145,7 +147,6 @@ class Experiment(Struct, frozen=True):
     rules: Rules
     site_code: str  # a hash of the bundle less its aggregator steps
     type_rule: TypeRule | None = None
-    trusted_types: list[str] = []
     keep_steps: bool = False
 
 

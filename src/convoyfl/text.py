@@ -9,6 +9,7 @@ from convoyfl import limits
 
 # Control characters but tab and newline, Unicode's line breaks, and its direction overrides.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NICKNAMES = {"np": "numpy", "pd": "pandas", "nn": "torch.nn", "tf": "tensorflow", "sp": "scipy"}
 
 
 def printable(text: str) -> str:
@@ -59,6 +60,9 @@ def check_type_rule(allowed: object, prohibited: object) -> None:
         raise ValueError("Give allowed_data_types or prohibited_data_types, not both.")
     for names in (allowed, prohibited):
         for name in names if isinstance(names, list) else ():
+            short, _, rest = name.partition(".")
+            if short in _NICKNAMES:
+                raise ValueError(f"Write {name!r} in full: '{_NICKNAMES[short]}.{rest}'.")
             is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
             if not is_dotted and not isinstance(getattr(builtins, name, None), type):
                 raise ValueError(

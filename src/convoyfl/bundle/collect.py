@@ -12,9 +12,11 @@ from typing import Any
 from convoyfl import limits
 from convoyfl.bundle.modules import ModuleFinder, imports_in, requirement_for
 from convoyfl.bundle.notebook import Notebook
-from convoyfl.bundle.reads import NotPlain, Reads, expression
-from convoyfl.bundle.toplevel import NOT_LITERAL, TopLevel
+from convoyfl.bundle.plain import comparable, expression_or_none
+from convoyfl.bundle.reads import Reads
+from convoyfl.bundle.toplevel import NOT_CONSTANT, TopLevel
 from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
+from convoyfl.codec.walk import is_mutable_type
 from convoyfl.errors import FlowError
 from convoyfl.messages import Bundle, Module, encode, new_hash
 from convoyfl.text import size
@@ -53,7 +55,7 @@ class Collector:
             name = getattr(value, "__qualname__", "").partition(".")[0]
             if module in self._tops and not self._binds(module, name):
                 raise self._unavailable(module, name, value)
-        values, numbers = self._values()
+        values, computed = self._values()
         bundle = Bundle(
             modules=sorted(self._modules.values(), key=lambda module: module.name),
             main=self._spell(self._main) or self._main,
@@ -62,7 +64,7 @@ class Collector:
             needs={package: requirement_for(package) for package in sorted(self._needs)},
             requirements=[*(self._notebook.requirements if self._notebook else []), *wants],
             values=values,
-            numbers=numbers,
+            numbers=computed,
         )
         if (total := len(encode(bundle))) > limits.SOURCE_BYTES:
             raise FlowError(
@@ -125,7 +127,9 @@ class Collector:
                     "notebook_path= to the runtime; otherwise put the flow in a .py file."
                 )
             filename = str(notebook.path)
-            top = TopLevel(notebook.source, filename, flows, elsewhere=notebook.unexported)
+            top = TopLevel(
+                notebook.source, filename, flows, None, notebook.unexported, is_script=True
+            )
             return Module(shipped, filename, top.source, cells=notebook.cells), top
         spec = self._finder.spec(name)
         if spec is None or not (spec.origin or "").endswith(".py"):
@@ -139,7 +143,8 @@ class Collector:
         if Path(filename).stat().st_size > limits.SOURCE_BYTES:
             raise FlowError(f"{filename} is over the limit of 16 MiB for a flow's source.")
         with tokenize.open(filename) as file:
-            top = TopLevel(file.read(), filename, flows, _running_line(live) if flows else None)
+            line = _running_line(live) if flows else None
+            top = TopLevel(file.read(), filename, flows, line, is_script=name == "__main__")
         return Module(shipped, filename, top.source, filename.endswith("__init__.py")), top
 
     def _binds(self, module: str, name: str) -> bool:
@@ -147,41 +152,49 @@ class Collector:
         return name in top.bound or (top.has_star_import and name not in top.rebound_outside)
 
     def _values(self) -> tuple[dict[str, str], dict[str, str]]:
-        values, numbers = {}, {}
-        read = self._reads.globals | self._reads.class_attributes()
-        for module, top in self._tops.items():
-            namespace = vars(sys.modules[module]) if module in sys.modules else {}
-            for name in (top.needed_by_definitions() & top.rebound_outside) - top.bound:
-                read |= {(module, name): namespace[name]} if name in namespace else {}
-        for (module, name), value in sorted(read.items()):
-            if module not in self._tops:
-                continue
+        """What must be sent, and what nodes compute themselves and should compare with ours."""
+        values, computed = dict[str, str](), dict[str, str]()
+        for (module, name), value in sorted(self._globals_needed().items()):
             top, key = self._tops[module], f"{self._spell(module)}:{name}"
-            try:
-                text = expression(value, self._spell)
-            except (NotPlain, RecursionError):
-                text = None
+            text = expression_or_none(value, self._spell)
+            constant = top.constant(name, _namespace(module))
             if "." in name:
                 bound = name in top.bound or _in_class_body(top, name)
             else:
                 bound = self._binds(module, name)
-            literal = top.literal(name)
-            if literal is not NOT_LITERAL:
-                outside = text is None or text != expression(literal, self._spell)
+            expected = (
+                None if constant is NOT_CONSTANT else expression_or_none(constant, self._spell)
+            )
+            if expected is not None:
+                outside = text != expected
             elif text is not None:
                 outside = not bound or name in top.changed_outside
+            elif inspect.ismodule(value) or hasattr(value, "__qualname__"):
+                outside = not bound and "." not in name
             else:
-                redefined = inspect.ismodule(value) or hasattr(value, "__qualname__")
-                outside = not bound or (name in top.rebound_outside and not redefined)
-                outside = outside and ("." not in name or name in top.changed_outside)
+                outside = name in top.changed_by_driver or (not bound and "." not in name)
             if not outside:
-                if literal is NOT_LITERAL and type(value) in (int, float):
-                    numbers[key] = repr(value)
+                computed |= {key: mark} if expected is None and (mark := comparable(value)) else {}
             elif text is not None:
                 values[key] = text
-            elif not (_is_cache(literal) and name not in top.changed_outside):
+            elif name in top.changed_outside or expected not in (
+                "None",
+                "[]",
+                "{}",
+            ):  # else a cache
                 raise self._unavailable(module, name, value)
-        return values, numbers
+        return values, computed
+
+    def _globals_needed(self) -> dict[tuple[str, str], Any]:
+        needed = self._reads.globals | self._reads.class_attributes()
+        # An object that was imported from another module is judged where it was made, too.
+        shared = {id(value) for value in needed.values() if is_mutable_type(type(value))}
+        for module, top in self._tops.items():
+            missing = (top.read_at_import() & top.rebound_outside) - top.bound
+            for name, value in _namespace(module).items():
+                if name in missing or (name in top.bound and id(value) in shared):
+                    needed[module, name] = value
+        return {key: value for key, value in needed.items() if key[0] in self._tops}
 
     def _unavailable(self, module: str, name: str, value: Any) -> FlowError:
         source = self._modules[module]
@@ -198,9 +211,8 @@ class Collector:
         )
 
 
-def _is_cache(literal: Any) -> bool:
-    """Whether the top level leaves a name empty, for steps to fill on whichever node they run."""
-    return literal is None or literal in ([], {})
+def _namespace(module: str) -> dict[str, Any]:
+    return vars(sys.modules[module]) if module in sys.modules else {}
 
 
 def _in_class_body(top: TopLevel, name: str) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from convoyfl.bundle.plain import comparable, evaluate
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.loading import importing
 from convoyfl.messages import Bundle, Module
@@ -36,9 +37,9 @@ def install(bundle: Bundle, folder: Path) -> Any:
         return operator.attrgetter(bundle.flow_class)(importlib.import_module(bundle.main))
 
 
-def vocabulary_of(bundle: Bundle, trusted: list[str]) -> Vocabulary:
+def vocabulary_of(bundle: Bundle) -> Vocabulary:
     own = {module.name for module in bundle.modules}
-    return Vocabulary(bundle.main, own.__contains__, bundle.imports, trusted)
+    return Vocabulary(bundle.main, own.__contains__, bundle.imports, bundle.trusted_types)
 
 
 def differing_numbers(bundle: Bundle) -> list[tuple[str, str, str]]:
@@ -47,7 +48,7 @@ def differing_numbers(bundle: Bundle) -> list[tuple[str, str, str]]:
     for key, theirs in bundle.numbers.items():
         module, _, name = key.partition(":")
         with suppress(KeyError, AttributeError):
-            ours = repr(operator.attrgetter(name)(sys.modules[module]))
+            ours = str(comparable(operator.attrgetter(name)(sys.modules[module])))
             found += [(name, theirs, ours)] if ours != theirs else []
     return found
 
@@ -92,5 +93,4 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 def _assign(module: ModuleType, name: str, text: str) -> None:
     owner, _, attribute = name.rpartition(".")
-    value = eval(text, {"module": importlib.import_module})
-    setattr(getattr(module, owner) if owner else module, attribute, value)
+    setattr(getattr(module, owner) if owner else module, attribute, evaluate(text))

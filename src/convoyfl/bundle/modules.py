@@ -20,7 +20,7 @@ class Import(NamedTuple):
 class ModuleFinder:
     def __init__(self) -> None:
         self._specs: dict[str, ModuleSpec | None] = {}
-        self._own: dict[str, bool] = {}
+        self._folders: dict[str, str | None] = {}
 
     def spec(self, name: str) -> ModuleSpec | None:
         """Like importlib's `find_spec`, but never imports a parent package."""
@@ -40,24 +40,29 @@ class ModuleFinder:
         return self._specs[name]
 
     def is_own(self, name: str) -> bool:
-        package = name.partition(".")[0]
-        if package not in self._own:
-            self._own[package] = package == "__main__" or self._is_own_package(package)
-        return self._own[package]
+        return name == "__main__" or self.folder_of(name) is not None
 
-    def _is_own_package(self, package: str) -> bool:
+    def folder_of(self, name: str) -> str | None:
+        """The entry of the import path that holds a module, unless the module is installed."""
+        package = name.partition(".")[0]
+        if package not in self._folders:
+            self._folders[package] = self._own_folder(package)
+        return self._folders[package]
+
+    def _own_folder(self, package: str) -> str | None:
         spec = self.spec(package) if package and package != "convoyfl" else None
         if spec is None:
-            return False
+            return None
         places = list(spec.submodule_search_locations or [])
         if not places and not (spec.origin or "").endswith(".py"):
-            return False
+            return None
         root = Path(places[0] if places else str(spec.origin)).resolve().parent
-        return not (
+        is_installed = (
             root.name in ("site-packages", "dist-packages")
             or root.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
             or any(root.glob("*.dist-info"))  # as `pip install --target` leaves it
         )
+        return None if is_installed else str(root)
 
 
 @functools.cache

@@ -1,22 +1,14 @@
-"""Which globals and class attributes the steps can read, and how to write their values down."""
+"""Which globals and class attributes the steps can read."""
 
-import argparse
-import dataclasses
 import dis
 import enum
-import math
-import pathlib
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
 from convoyfl.codec.code import functions_in, nested_code
-from convoyfl.codec.vocabulary import dotted
 
 
 class Reads:
@@ -63,7 +55,7 @@ class Reads:
         self.functions.append(function)
         codes = list(nested_code(function.__code__))
         words = {word for code in codes for word in code.co_names}
-        self.words |= words
+        self.words |= words | {c for code in codes for c in code.co_consts if isinstance(c, str)}
         for code in codes:
             for instruction in dis.get_instructions(code):
                 if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -88,57 +80,3 @@ class Reads:
         if self._is_own(module.__name__):
             for word in sorted(words):
                 self._read(module.__name__, vars(module), word, words - {word})
-
-
-class NotPlain(Exception):
-    pass
-
-
-def expression(value: Any, spell: Callable[[str], str | None]) -> str:
-    """Python source for plain data, as an operator would want to read it before approving.
-
-    `spell` gives the name on a node of one of the user's own modules, and None for others.
-    """
-
-    def items(values: Iterable[Any]) -> str:
-        return "".join(f"{expression(item, spell)}, " for item in values)
-
-    def build(kind: type, arguments: str) -> str:
-        module = spell(kind.__module__) or kind.__module__
-        return f"module({module!r}).{kind.__qualname__}({arguments.removesuffix(', ')})"
-
-    kind = type(value)
-    if kind is float and not math.isfinite(value):
-        return f"float('{value}')"
-    if value is None or kind in (bool, int, float, complex, str, bytes, range):
-        return repr(value)
-    if kind is tuple:
-        return f"({items(value)})"
-    if kind is list:
-        return f"[{items(value)[:-2]}]"
-    if kind in (set, frozenset):
-        return f"{kind.__name__}([{items(sorted(value, key=repr))[:-2]}])"
-    if kind in (dict, OrderedDict):
-        pairs = (f"{expression(k, spell)}: {expression(v, spell)}" for k, v in value.items())
-        text = f"{{{', '.join(pairs)}}}"
-        return text if kind is dict else build(kind, text)
-    if kind in (argparse.Namespace, SimpleNamespace):
-        return build(kind, f"**{expression(vars(value), spell)}")
-    if isinstance(value, pathlib.PurePath):
-        return f"module('pathlib').Path({str(value)!r})"
-    if dotted(kind) == "torch.device":
-        return build(kind, repr(str(value)))
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
-        if value.size > 1_000_000:
-            raise NotPlain
-        array = f"module('numpy').array({expression(value.tolist(), spell)}, {value.dtype.str!r})"
-        return array + ("[()]" if isinstance(value, np.generic) else f".reshape({value.shape})")
-    if spell(kind.__module__) and "<" not in kind.__qualname__:
-        if isinstance(value, enum.Enum):
-            return build(kind, expression(value.value, spell))
-        if dataclasses.is_dataclass(kind):
-            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}
-            return build(kind, f"**{expression(fields, spell)}")
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return build(kind, items(value))
-    raise NotPlain

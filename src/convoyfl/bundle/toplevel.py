@@ -1,22 +1,31 @@
-"""Splits a script's top level into what defines the flow and what drives it.
+"""One module's top level: the part that nodes run, and what that part does to each name."""
 
-Nodes import the first part. The second, which builds runtimes, parses the command line and starts
-runs, stays with the user whether or not it stands under a `__main__` guard.
-"""
-
+import argparse
 import ast
-from collections.abc import Collection, Iterable, Iterator
+import collections
+import dataclasses
+import dis
+import types
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-_DRIVER_WORDS = {
-    *("FederatedRuntime", "Federation", "LocalRuntime", "Aggregator", "Collaborator"),
-    *("argv", "parse_args", "parse_known_args", "get_ipython"),
-}
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef, ast.Import, ast.ImportFrom)
-_MUTATORS = {"append", "extend", "insert", "update", "add", "pop", "remove", "clear", "setdefault"}
+from convoyfl.bundle import driver
+from convoyfl.bundle.syntax import (
+    DEFINITIONS,
+    FUNCTIONS,
+    globals_stored,
+    import_time_nodes,
+    loaded,
+    mutated,
+    stored,
+)
 
-NOT_LITERAL: Any = object()
+NOT_CONSTANT: Any = object()
+
+_CONSTANT_SYNTAX = (
+    *(ast.Constant, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Load, ast.keyword),
+    *(ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator),
+)
 
 
 class TopLevel:
@@ -29,32 +38,36 @@ class TopLevel:
         flows: Collection[str] | None = None,
         running_line: int | None = None,
         elsewhere: Iterable[ast.stmt] = (),
+        is_script: bool = False,
     ) -> None:
-        self.kept: list[ast.stmt] = []
-        self._dropped: list[ast.stmt] = []
         self._source = source
-        self._flows = set(flows or ())
-        driven = set(_DRIVER_WORDS)
-        for statement in ast.parse(source, filename).body:
-            reached = running_line is None or (statement.end_lineno or 0) < running_line
-            if not reached or _is_main_guard(statement):
-                self._dropped.append(statement)
-            elif flows is not None and self._drives(statement, driven):
-                self._dropped.append(statement)
-                driven |= {name.partition(".")[0] for name in _stored([statement])} - self._flows
-            else:
-                self.kept.append(statement)
-        called = {name for each in self._executed() for name in _loaded(each)}
-        functions = [each for each in self.kept if isinstance(each, _FUNCTIONS)]
+        statements = ast.parse(source, filename).body
+        self.kept = [
+            each
+            for each in statements
+            if (each.end_lineno or 0) < (running_line or 1 << 60) and not driver.is_main_guard(each)
+        ]
+        if flows is not None:
+            self._drop(driver.driving(self.kept, flows))
+        if is_script:  # nothing imports it, so what its own code does not use is unused
+            self._drop(driver.serving(self.kept, [s for s in statements if s not in self.kept]))
+        kept = set(self.kept)
+        self._dropped = [each for each in statements if each not in kept]
+
+        called = {name for each in self._executed() for name in loaded(each)}
+        functions = [each for each in self.kept if isinstance(each, FUNCTIONS)]
         for _ in functions:
-            called |= {n for each in functions if each.name in called for n in _loaded(each)}
-        setters = [each for each in functions if each.name in called]
+            called |= {n for each in functions if each.name in called for n in loaded(each)}
+        self._called = [each for each in functions if each.name in called]
         others = [each for each in functions if each.name not in called]
         outside = [*self._dropped, *elsewhere]
-        self.bound = _stored(self.kept) | _globals_stored(setters)
-        self.rebound_outside = _stored(outside) | _globals_stored(others)
-        self.changed_outside = self.rebound_outside | _mutated([*outside, *others])
-        self._changed_inside = _mutated([*self._executed(), *setters]) | _globals_stored(setters)
+        self.bound = stored(self.kept) | globals_stored(self._called)
+        self.rebound_outside = stored(outside) | globals_stored(others)
+        self.changed_by_driver = self.rebound_outside | mutated(outside)
+        self.changed_outside = self.changed_by_driver | mutated(others)
+        self._changed_inside = mutated([*self._executed(), *self._called]) | globals_stored(
+            self._called
+        )
 
     @property
     def source(self) -> str:
@@ -76,142 +89,79 @@ class TopLevel:
     def has_star_import(self) -> bool:
         return "*" in self.bound
 
-    def needed_by_definitions(self) -> set[str]:
-        """Names that class bodies, decorators and defaults read while the module is imported."""
-        return {
-            node.id
-            for statement in self.kept
-            for node in _import_time_nodes(statement)
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-        }
+    def read_at_import(self) -> set[str]:
+        """The names that statements, class bodies, decorators and defaults read on import."""
+        nodes = (node for statement in self.kept for node in import_time_nodes(statement))
+        read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+        return read.union(*(loaded(each) - stored(each.body) for each in self._called))
 
-    def literal(self, name: str) -> Any:
-        """The constant that the top level gives `name` or `Class.name`, if it does nothing else."""
+    def constant(self, name: str, namespace: Mapping[str, Any]) -> Any:
+        """What the top level gives `name` or `Class.name`, if that is the same on every machine."""
         owner, _, attribute = name.rpartition(".")
         body = self.kept
         if owner:
             classes = [s for s in body if isinstance(s, ast.ClassDef) and s.name == owner]
-            if not classes or name in _stored(self._executed()):
-                return NOT_LITERAL
+            if not classes or name in stored(self._executed()):
+                return NOT_CONSTANT
             body = classes[-1].body
-        givers = [statement for statement in body if attribute in _stored([statement])]
+        givers = [statement for statement in body if attribute in stored([statement])]
         if name in self._changed_inside or not givers:
-            return NOT_LITERAL
+            return NOT_CONSTANT
         match givers[-1]:
             case ast.Assign([ast.Name()], value) | ast.AnnAssign(
                 ast.Name(), _, ast.expr() as value
             ):
-                if all(isinstance(n, _CONSTANT_SYNTAX) for n in ast.walk(value)):
-                    return eval(compile(ast.Expression(value), "<literal>", "eval"), {})
-        return NOT_LITERAL
+                return _evaluate(value, namespace)
+        return NOT_CONSTANT
 
     def _executed(self) -> list[ast.stmt]:
-        return [each for each in self.kept if not isinstance(each, _DEFINITIONS)]
+        return [each for each in self.kept if not isinstance(each, DEFINITIONS)]
 
-    def _drives(self, statement: ast.stmt, driven: set[str]) -> bool:
-        if isinstance(statement, ast.ImportFrom):
-            driven |= {a.asname for a in statement.names if a.asname and a.name in _DRIVER_WORDS}
-        if isinstance(statement, _FUNCTIONS):
-            local = _stored(statement.body) | {each.arg for each in statement.args.args}
-            if self._mentions(ast.walk(statement), driven - (local - _DRIVER_WORDS)):
-                driven.add(statement.name)
-            return False
-        if isinstance(statement, _DEFINITIONS):
-            driven -= _stored([statement]) - _DRIVER_WORDS - self._aliases(statement)
-            return False
-        if any(isinstance(node, ast.ClassDef) for node in ast.walk(statement)):
-            return self._mentions(_import_time_nodes(statement), driven)
-        drives = self._mentions(ast.walk(statement), driven)
-        if not drives and isinstance(statement, ast.Assign):
-            driven -= _stored([statement]) - _DRIVER_WORDS
-        return drives
-
-    @staticmethod
-    def _aliases(statement: ast.stmt) -> set[str]:
-        aliases = statement.names if isinstance(statement, ast.ImportFrom) else []
-        return {alias.asname for alias in aliases if alias.asname and alias.name in _DRIVER_WORDS}
-
-    def _mentions(self, nodes: Iterable[ast.AST], driven: set[str]) -> bool:
-        for node in nodes:
-            match node:
-                case ast.Name(name, ast.Load()) if name in driven:
-                    return True
-                case ast.Attribute(_, name) if name in _DRIVER_WORDS:
-                    return True
-                case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name in self._flows:
-                    return True
-        return False
+    def _drop(self, statements: list[ast.stmt]) -> None:
+        dropped = set(statements)
+        self.kept = [each for each in self.kept if each not in dropped]
 
 
-_CONSTANT_SYNTAX = (
-    *(ast.Constant, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Load),
-    *(ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator),
-)
+def _evaluate(expression: ast.expr, namespace: Mapping[str, Any]) -> Any:
+    """Literals, and records made of them such as `Config(lr=0.1)`. Nothing else is run again."""
 
+    def evaluated(node: ast.expr) -> Any:
+        return eval(compile(ast.Expression(node), "<constant>", "eval"), dict(namespace))
 
-def _is_main_guard(statement: ast.stmt) -> bool:
-    if not isinstance(statement, ast.If) or statement.orelse:
-        return False
-    return ast.unparse(statement.test) in ("__name__ == '__main__'", "'__main__' == __name__")
-
-
-def _import_time_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    yield node
-    children = list(ast.iter_child_nodes(node))
-    if isinstance(node, (*_FUNCTIONS, ast.Lambda)):
-        children = [*getattr(node, "decorator_list", []), node.args]
-    for child in children:
-        yield from _import_time_nodes(child)
-
-
-def _in_scope(node: ast.AST) -> Iterator[ast.AST]:
-    yield node
-    if not isinstance(node, (*_FUNCTIONS, ast.ClassDef, ast.Lambda, ast.comprehension)):
-        for child in ast.iter_child_nodes(node):
-            yield from _in_scope(child)
-
-
-def _stored(statements: Iterable[ast.stmt]) -> set[str]:
-    """The names, and the `name.attribute`s, that these statements bind in their own scope."""
-    names = set()
-    for node in (node for statement in statements for node in _in_scope(statement)):
-        match node:
-            case ast.Name(name, ast.Store()) | ast.ClassDef(name):
-                names.add(name)
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
-                names.add(name)
-            case ast.Attribute(ast.Name(owner), name, ast.Store()):
-                names.add(f"{owner}.{name}")
-            case ast.alias(name, alias):
-                names.add(alias or name.partition(".")[0])
-    return names
-
-
-def _loaded(statement: ast.stmt) -> set[str]:
-    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-
-
-def _globals_stored(functions: Iterable[ast.stmt]) -> set[str]:
-    nodes = (node for function in functions for node in ast.walk(function))
-    return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-
-
-def _mutated(statements: Iterable[ast.stmt]) -> set[str]:
-    """The globals, and `Class.attribute`s, that these statements change in place."""
-    names = set()
-    for statement in statements:
-        local = set()
-        if isinstance(statement, _FUNCTIONS):
-            local = {name for name in _stored(statement.body) if "." not in name}
-            local |= {each.arg for each in ast.walk(statement.args) if isinstance(each, ast.arg)}
-        for node in ast.walk(statement):
-            changes = isinstance(node, ast.Attribute | ast.Subscript) and (
-                not isinstance(node.ctx, ast.Load) or getattr(node, "attr", "") in _MUTATORS
+    def is_constant(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call):
+            is_name = all(
+                isinstance(n, ast.Name | ast.Attribute | ast.Load) for n in ast.walk(node.func)
             )
-            path = []
-            while changes and isinstance(node, ast.Attribute | ast.Subscript):
-                path.append(getattr(node, "attr", ""))
-                node = node.value
-            if changes and isinstance(node, ast.Name) and node.id not in local:
-                names |= {node.id, f"{node.id}.{path[-1]}"}
-    return names
+            parts = all(map(is_constant, [*node.args, *node.keywords]))
+            return is_name and parts and _only_stores(evaluated(node.func))
+        return isinstance(node, _CONSTANT_SYNTAX) and all(
+            map(is_constant, ast.iter_child_nodes(node))
+        )
+
+    try:
+        return evaluated(expression) if is_constant(expression) else NOT_CONSTANT
+    except Exception:  # a name has been rebound since
+        return NOT_CONSTANT
+
+
+def _only_stores(kind: Any) -> bool:
+    if kind in (
+        dict,
+        list,
+        set,
+        collections.OrderedDict,
+        argparse.Namespace,
+        types.SimpleNamespace,
+    ):
+        return True
+    if not isinstance(kind, type) or type(kind) is not type or "__new__" in vars(kind):
+        return False
+    if dataclasses.is_dataclass(kind):
+        factories = {field.default_factory for field in dataclasses.fields(kind)} - {
+            dataclasses.MISSING
+        }
+        return not hasattr(kind, "__post_init__") and all(map(_only_stores, factories))
+    init = vars(kind).get("__init__")
+    calls = init and any(each.opname.startswith("CALL") for each in dis.get_instructions(init))
+    return kind.__bases__ == (object,) and not calls

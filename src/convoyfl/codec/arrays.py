@@ -23,7 +23,9 @@ def recipe_for(value: Any) -> Recipe | None:
     if kind in (np.memmap, np.matrix, np.recarray):
         return Recipe(make_subclass, (np.asarray(value), kind.__name__), holds_objects=True)
     if kind.__module__.startswith("numpy.ma") and kind.__name__ == "MaskedArray":
-        return Recipe(make_masked, (value.data, value.mask, value.fill_value), holds_objects=True)
+        return Recipe(
+            make_masked, (value.filled(), value.mask, value.fill_value), holds_objects=True
+        )
     if kind.__module__.startswith("numpy.random"):
         return _random_recipe(value)
     if kind.__module__ == "scipy.sparse._dok":
@@ -31,6 +33,22 @@ def recipe_for(value: Any) -> Recipe | None:
     if kind.__module__.startswith("pandas"):
         return _pandas_recipe(value)
     return None
+
+
+def own_fields_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Between a record's fields lie those not selected, or whatever memory held before."""
+    if array.dtype.names is None:
+        return array
+    clean = np.zeros(array.shape, array.dtype)
+
+    def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+        for name in source.dtype.names or ():
+            copy(source[name], target[name])
+        if source.dtype.names is None:
+            target[...] = source
+
+    copy(array, clean)
+    return clean
 
 
 def _describe(dtype: np.dtype[Any]) -> object:

@@ -102,12 +102,13 @@ class Encoder:
         dtype: Any = value.dtype.str
         if value.dtype.kind == "V":
             dtype = self._unguarded([value.dtype], depth)[0]
+        original, value = value, arrays.own_fields_only(value)
         fortran = value.ndim > 1 and value.flags.fnc
         if value.nbytes < IN_SKELETON:
             data: bytes | int | str = value.tobytes("F" if fortran else "C")
         else:
             data = self._sink.add(value.ravel("F" if fortran else "C").view(np.uint8))
-        self.remember(value)
+        self.remember(original)
         return [nodes.ARRAY, dtype, value.shape, fortran, data]
 
     def other(self, value: Any, depth: int) -> Any:
@@ -143,11 +144,13 @@ class Encoder:
             custom = copyreg.dispatch_table.get(type(value))
             reduced = custom(value) if custom else value.__reduce_ex__(4)
         except Exception:
-            raise Refused(
-                value,
-                f"is a {dotted(type(value))}, which cannot be turned into data. Make it a "
-                "private attribute, or give it a name with a leading underscore.",
-            ) from None
+            cure = (
+                "Make it a private attribute, or have a step set it under a name that starts with _"
+            )
+            if hasattr(value, "state_dict"):
+                cure = "Send its state_dict()"
+            problem = f"is a {dotted(type(value))}, which cannot be turned into data. {cure}."
+            raise Refused(value, problem) from None
         return hugging_face.portable(reduced)
 
     def name(self, value: Any, name: str) -> Any:

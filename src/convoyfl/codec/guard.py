@@ -1,13 +1,16 @@
 """What a node's rules forbid it to hand on: data types, and its private objects."""
 
+import difflib
+import importlib.util
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import dotted, loaded
-from convoyfl.codec.walk import ATOMS, has_base, is_mutable_type, per_type, walk
+from convoyfl.codec.walk import ATOMS, has_base, is_mutable_type, is_optimizer_type, per_type, walk
 from convoyfl.errors import FlowError
 from convoyfl.messages import TypeRule
 from convoyfl.text import nearest
@@ -33,8 +36,14 @@ class Guard:
         known, self._data_sets = self._data_sets, {}
         self._private = {}
         for name, root in private.items():
-            for value in walk(root, enter=lambda value: not is_data_set(value)):
+            for value in walk(
+                root, enter=lambda v: not (is_data_set(v) or is_optimizer_type(type(v)))
+            ):
                 members = [value]
+                if is_optimizer_type(
+                    type(value)
+                ):  # its parameters are as private as their model is
+                    members += walk(list(value.state.values()))
                 if is_data_set(value):  # can be huge and is taken to be constant: walked once
                     members = known[id(value)][1] if id(value) in known else list(walk(value))
                     self._data_sets[id(value)] = value, members
@@ -84,11 +93,27 @@ class Guard:
             # A misspelt rule would silently protect nothing.
             hint = nearest(last, dir(module))
             raise UnknownType(f"A data type rule names {name!r}, which is not a class.{hint}")
+        if hint := _misspelt_module(parent):
+            raise UnknownType(f"A data type rule names {name!r}, but there is no {parent}.{hint}")
         return has_base(kind, name)
 
 
 class UnknownType(FlowError):
     """A rule cannot be enforced, which counts as a breach of it."""
+
+
+@cache
+def _misspelt_module(name: str) -> str:
+    """A rule may name a package that is not installed, but not a near miss of one in use."""
+    known = max((m for m in sys.modules if name.startswith(f"{m}.")), key=len, default="")
+    missing = name.removeprefix(f"{known}.").partition(".")[0]
+    if known and (loaded(f"{known}.{missing}") or not hasattr(sys.modules[known], "__path__")):
+        return ""
+    if importlib.util.find_spec(f"{known}.{missing}".lstrip(".")):
+        return ""
+    packages = [each for each in sys.modules if each.isidentifier()]
+    close = difflib.get_close_matches(missing, packages, n=1, cutoff=0.85)
+    return " Check its spelling." if known else nearest(missing, close)
 
 
 def is_data_set(value: Any) -> bool:

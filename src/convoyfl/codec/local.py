@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convoyfl.codec import nodes
+from convoyfl.codec import arrays, nodes
 from convoyfl.codec.buffers import Bytes
 from convoyfl.codec.decoder import Decoder
 from convoyfl.codec.encoder import Encoder, Sink
 from convoyfl.codec.nodes import Recipe
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary, dotted
+from convoyfl.codec.walk import is_optimizer_type
 
 Key = tuple[str, int, str]  # a private attribute, a position in it, and the type found there
 
@@ -31,6 +32,15 @@ class LocalEncoder(Encoder):
     ) -> None:
         super().__init__(sink, vocabulary, careful=careful)
         self._rebuilt = rebuilt
+        self._is_public = False
+
+    def flow_attributes(self, values: dict[str, Any]) -> list[Any]:
+        encoded = []
+        for name, value in values.items():
+            self._is_public = not name.startswith("_")
+            encoded += self.attributes({name: value})[1]
+        self._is_public = False
+        return [list(values), encoded]
 
     def forget_rebuilt(self) -> None:
         for key in self._rebuilt.keys() & self._numbers.keys():
@@ -56,9 +66,19 @@ class LocalEncoder(Encoder):
         if type(value).__module__.startswith("torch"):
             from convoyfl.codec import local_tensors
 
-            if recipe := local_tensors.recipe_for(value):
+            if recipe := local_tensors.recipe_for(value, self._is_public):
                 return recipe
+        if type(value).__name__ == "MaskedArray":  # here with the values under its mask
+            return Recipe(arrays.make_masked, (value.data, value.mask, value.fill_value))
         return super().recipe(value)
+
+    def reduce(self, value: Any) -> Any:
+        reduced = super().reduce(value)
+        if not is_optimizer_type(type(value)):
+            return reduced
+        # torch leaves out a subclass's own attributes. `step` is a scheduler's wrapper.
+        attributes = {name: each for name, each in vars(value).items() if name != "step"}
+        return (*reduced[:2], attributes)
 
     def name(self, value: Any, name: str) -> Any:
         module = getattr(value, "__module__", None) or ""

@@ -9,14 +9,17 @@ from numpy.typing import NDArray
 from convoyfl.codec import tensors
 from convoyfl.codec.nodes import Recipe
 from convoyfl.codec.refusal import Refused
+from convoyfl.errors import StorageError
 
 
-def recipe_for(value: Any) -> Recipe | None:
+def recipe_for(value: Any, is_public: bool) -> Recipe | None:
     if type(value) is torch.UntypedStorage:
         whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
         return Recipe(make_storage, (tensors.raw_bytes(whole), str(value.device)))
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return None
+    if value.grad_fn and is_public and value.dim() == 0:
+        return Recipe(make_kept_loss, (value.detach(),))
     if _has_live_graph(value):
         raise Refused(value, "is a tensor with a live autograd graph, which cannot be saved.")
     if value.layout is not torch.strided or value.is_quantized or value.is_meta or value.is_nested:
@@ -32,7 +35,13 @@ def recipe_for(value: Any) -> Recipe | None:
     )
     flags = value.requires_grad, type(value) is torch.nn.Parameter
     grad = value.grad if value.is_leaf else None
-    return Recipe(make_view, (*view, grad, *flags), vars(value) or None)
+    registers = value._backward_hooks, value._post_accumulate_grad_hooks
+    hooks = (
+        [list((each or {}).values()) for each in registers]
+        if any(registers) and value.is_leaf
+        else None
+    )
+    return Recipe(make_view, (*view, grad, hooks, *flags), vars(value) or None)
 
 
 def _has_live_graph(tensor: Any) -> bool:
@@ -51,14 +60,40 @@ def _has_live_graph(tensor: Any) -> bool:
     return bool(found)
 
 
+def make_kept_loss(number: Any) -> Any:
+    """A loss that was handed on without `.item()`. Its graph is missed only if it is used."""
+
+    def refuse(gradient: Any) -> None:
+        raise StorageError(
+            "backward() reached a loss from before this node's worker was restarted. Its autograd "
+            "graph could not be saved: call backward() in the round that makes the loss."
+        )
+
+    loss = number.requires_grad_().clone()
+    loss.register_hook(refuse)
+    return loss
+
+
 def make_storage(raw: NDArray[np.uint8], device: str) -> Any:
     return tensors.from_bytes(raw, torch.uint8).to(tensors.nearest_device(device)).untyped_storage()
 
 
 def make_view(
-    storage: Any, dtype: Any, offset: int, shape: Any, stride: Any, grad: Any, *flags: bool
+    storage: Any,
+    dtype: Any,
+    offset: int,
+    shape: Any,
+    stride: Any,
+    grad: Any,
+    hooks: Any,
+    *flags: bool,
 ) -> Any:
     data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
     tensor = tensors.finish(data, *flags)
     tensor.grad = grad
+    if hooks and tensor.requires_grad:
+        for hook in hooks[0]:
+            tensor.register_hook(hook)
+        for hook in hooks[1]:
+            tensor.register_post_accumulate_grad_hook(hook)
     return tensor

@@ -42,7 +42,7 @@ _PLAIN_CLASSES = re.compile(
     r"|pandas\.(\w*Index|\w+Dtype|Time\w+|Period|Interval)"
     r"|scipy\.(sparse\._\w+\.\w+_(array|matrix)|interpolate\.[\w.]+|stats\.[\w.]+)"
     r"|sklearn\.(?!datasets|externals|utils\._(testing|test_common))[\w.]+"
-    r"|torch\.(nn|optim)\.[\w.]+"
+    r"|torch\.(nn|optim|return_types)\.[\w.]+"
     r"|transformers\.generation\.configuration_utils\.\w+"
 )
 # May be held as a value, as an activation or a score function is, but never called by the decoder.

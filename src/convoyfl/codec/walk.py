@@ -35,6 +35,11 @@ def is_tensor_type(kind: type) -> bool:
 
 
 @per_type
+def is_optimizer_type(kind: type) -> bool:
+    return has_base(kind, "torch.optim.optimizer.Optimizer")
+
+
+@per_type
 def is_mutable_type(kind: type) -> bool:
     """Python's own convention tells: what hashes by value does not change."""
     if issubclass(kind, (*_SHARED, np.dtype, np.ufunc, types.BuiltinFunctionType)):

@@ -13,7 +13,7 @@ from convoyfl.director.files import RunFiles
 from convoyfl.director.journal import Journal
 from convoyfl.director.ledger import Ledger
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
-from convoyfl.jobs import Advance, Failed, PrivateSource, Ready, Setup, StepDone
+from convoyfl.jobs import Advance, Failed, PrivateSource, Setup, StepDone
 from convoyfl.messages import ENDED, Event, Orders, RunInfo, files_of
 from convoyfl.settings import DirectorSettings
 from convoyfl.store import crashpoints
@@ -224,10 +224,9 @@ class Hub:
             worker.send(job)
             while True:
                 reply = await worker.reply()
-                if isinstance(reply, Ready):
-                    for notice in reply.notices:
-                        self.note(state, "notice", bounded(notice))
-                elif isinstance(reply, StepDone):
+                for notice in () if isinstance(reply, Failed) else reply.notices:
+                    self.note(state, "notice", bounded(notice))
+                if isinstance(reply, StepDone):
                     broadcast = reply.fan_out.state if reply.fan_out else None
                     crashpoints.reach("director.before_sync")
                     await blobs.sync(files_of(reply.checkpoint, reply.own.graph, broadcast))

@@ -154,6 +154,7 @@ def _as_text(bundle: Bundle) -> str:
     wanted = [*bundle.requirements, *filter(None, bundle.needs.values())]
     parts += [f"# requires: {requirement!r}" for requirement in wanted]
     parts += [f"# imports: {', '.join(bundle.imports)}"] if bundle.imports else []
+    parts += [f"# its state may call: {name!r}" for name in bundle.trusted_types]
     for module in bundle.modules:
         parts += ["", f"# ===== module {module.name} =====", module.source.rstrip()]
     if bundle.values:

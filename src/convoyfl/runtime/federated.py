@@ -163,7 +163,7 @@ class FederatedRuntime(Runtime):
             say(f"Stopping run {run.id}. Press Ctrl+C again to leave it running.")
             run.stop()
             run.display.finish(run.info())
-            raise
+            raise KeyboardInterrupt from None  # anew: our own frames would push the advice away
 
     def _terms(self, request: RunRequest) -> Terms:
         sites = self._sites

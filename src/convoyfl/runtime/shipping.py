@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from convoyfl.bundle.collect import Collector, site_code
 from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.codec.buffers import Shelf
@@ -58,6 +60,7 @@ class Shipment:
         functions = [each for step in steps for each in analysis.functions_used(flow_class, step)]
         collector = Collector(flow_class, terms.notebook_path, self._finder)
         bundle = collector.collect(functions, self._vocabulary.named(), terms.requirements)
+        bundle = replace(bundle, trusted_types=terms.trusted_types)
         script = bundle.main if self._main == "__main__" else SCRIPT_MODULE
         at_aggregator = [
             inspect.unwrap(getattr(flow_class, name))
@@ -70,7 +73,6 @@ class Shipment:
             rules_of(terms.policy, script),
             site_code(bundle, at_aggregator),
             terms.type_rule,
-            terms.trusted_types,
             keep_steps=self._flow.checkpoint,
         )
 

@@ -14,7 +14,7 @@ import cloudpickle
 import yaml
 
 from convoyfl.director.members import Home
-from convoyfl.errors import AGGREGATOR
+from convoyfl.errors import AGGREGATOR, ExperimentFailed
 from convoyfl.flow.participants import Aggregator, Collaborator, Participant
 from convoyfl.loading import refuse_during_import
 from convoyfl.runtime.client import in_background
@@ -65,7 +65,11 @@ class Federation:
             self._resources = resources.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ExperimentFailed) and "message is kept at" in error.error_traceback:
+            error.add_note(
+                'To see it here: Federation(..., envoy_settings={"error_detail": "full"})'
+            )
         self._resources.close()
 
     def runtime(

@@ -12,6 +12,8 @@ from convoyfl.errors import ConvoyError
 from convoyfl.testing.relay import Relay
 
 _START_SECONDS = 120
+# These sites share one machine, where threads that spin while they wait only starve the others.
+_SHARED_CORES = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class Node:
@@ -47,7 +49,7 @@ class Node:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | dict(env or {}),
+                env=_SHARED_CORES | os.environ | dict(env or {}),
                 pass_fds=[theirs],
                 start_new_session=True,  # Ctrl+C is for the user's run, not for its federation
             )

@@ -56,10 +56,11 @@ def serve(channel_descriptor: int, pulse_descriptor: int, stack_descriptor: int)
         channel.send(Ready(role.notices()))
         while job := channel.receive():
             if isinstance(role, AggregatorRole) and isinstance(job, Advance):
-                reply: Reply = role.advance(job)
+                reply: jobs.StepDone | jobs.TaskDone = role.advance(job)
             elif isinstance(role, CollaboratorRole) and isinstance(job, jobs.Work):
                 reply = role.work(job.task)
             pulse.enter(None)
+            reply.notices = list(role.news(reply.own))
             channel.send(reply)
     except BaseException as error:
         channel.send(failure_from(error, setup, pulse.step))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.codec import generators
 from convoyfl.codec.buffers import Packer, Shelf, unpack
 from convoyfl.codec.encoder import UNFIT_ATOM
@@ -34,6 +35,7 @@ class OwnStateKeeper:
         self._shelf = shelf
         self._vocabulary = vocabulary
         self._careful = False
+        self._finder = ModuleFinder()
         read = read_parts(saved, shelf, vocabulary, self._find) if saved else None
         self._birth = read(BIRTH) if read else generators.before_callable()
         generators.restore(self._birth)
@@ -45,6 +47,9 @@ class OwnStateKeeper:
             self.attributes = read(FLOW)
             random = read(RANDOM)
             self.hidden = random["hidden"]
+            for loader, started in zip(self._baseline.loaders, random["started"], strict=False):
+                if started:  # only a persistent loader's first pass draws a seed for its workers
+                    iter(loader)
             for generator, state in zip(self._baseline.generators, random["own"], strict=False):
                 generators.copy_into(generator, state)
             generators.restore(random["process"])
@@ -57,7 +62,8 @@ class OwnStateKeeper:
             if name in self.private or not replaced(name):
                 raise StorageError(
                     f"This node's worker was restarted, and its state cannot be brought back: "
-                    f"self.{name} {problem} Keep only state that can be saved between rounds."
+                    f"self.{name} {problem} Keep only state that can be saved between rounds. "
+                    "At the aggregator, resuming with update= can replace it."
                 )
         self.unsaved = {}
 
@@ -65,7 +71,7 @@ class OwnStateKeeper:
         """Ends a hand-over, whose hashes it reuses for the buffers that were just sent."""
         try:
             self._baseline.update(self.private)
-            return self._save(attributes, hidden, self._baseline.advanced_iterators())
+            return self._save(attributes, hidden, self._baseline.beyond_saving())
         finally:
             self._shelf.release()
 
@@ -100,15 +106,26 @@ class OwnStateKeeper:
             encoder.attributes({name: self.private[name] for name in changed}),
         ]
         packer.flush()
+        modules = {each.__module__ for each in encoder.objects if isinstance(each, type)}
+        import_path = sorted(set(filter(None, map(self._operators_folder, modules))))
         private_blobs: list[Blob] = list(packer.blobs)
-        tree.append(encoder.attributes({k: v for k, v in attributes.items() if k not in unsaved}))
+        tree.append(
+            encoder.flow_attributes({k: v for k, v in attributes.items() if k not in unsaved})
+        )
         packer.flush()  # so the flow's part can share its files with what was just handed on
         encoder.forget_rebuilt()  # the generators themselves are wanted here, not keys for them
         random = {"process": generators.capture(), "own": baseline.generators, "hidden": hidden}
-        tree.append(encoder.attributes(random))
+        started = [loader._iterator is not None for loader in baseline.loaders]
+        tree.append(encoder.attributes(random | {"started": started}))
         graph = packer.finish(tree)
         kept = {graph.skeleton.digest, *(blob.digest for blob in private_blobs)} if changed else ()
-        return OwnState(graph, changed, [d for d in files_of(graph) if d in kept], unsaved)
+        return OwnState(
+            graph, changed, [d for d in files_of(graph) if d in kept], unsaved, import_path
+        )
+
+    def _operators_folder(self, module: str) -> str | None:
+        is_theirs = module != "__main__" and not self._vocabulary.is_own(module)
+        return self._finder.folder_of(module) if is_theirs else None
 
     def _find(self, key: Key) -> Any:
         return self._baseline.find(key)

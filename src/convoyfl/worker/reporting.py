@@ -18,6 +18,10 @@ from convoyfl.text import bounded, printable
 _PACKAGE = str(Path(__file__).parent.parent)
 _OUR_LOOP = tuple(f"{_PACKAGE}/{part}" for part in ("worker", "flow", "bundle", "codec", "loading"))
 _LONGEST_CHAIN = 30
+_ONLY_SOURCE_TRAVELS = (
+    "The flow's top level opens a file, but only source travels to the nodes. Read it under "
+    '`if __name__ == "__main__":`, and its plain data is sent.'
+)
 _QUOTED = re.compile(r"""(?<= )(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 
 # Python's own wordings. Each group must be a word of the flow's source.
@@ -59,9 +63,19 @@ def failure_from(error: BaseException, setup: Setup, step: str | None) -> Failed
         withheld = f"[the message is kept at {setup.site}; its operator can run `{command}`]"
         formatter = _Formatter({*re.findall(r"\w+", source), *bundle.needs}, withheld)
         text = bundle.with_cells(formatter.text(error, kind))
+    if isinstance(error, FileNotFoundError) and _is_at_top_level(error):
+        text = f"{_ONLY_SOURCE_TRAVELS}\n{text}"
+    elif isinstance(error, FileNotFoundError) and not str(error.filename or "/").startswith("/"):
+        text = f"{text.rstrip()} (steps run in a folder of their own, so use an absolute path)"
     retry = kind == "exception" and has_base(type(error), *setup.experiment.rules.retry_on)
     origin = error.site if isinstance(error, BadInput) else None
     return Failed(kind, step, bounded(printable(text)), retry, bounded(printable(full)), origin)
+
+
+def _is_at_top_level(error: BaseException) -> bool:
+    return any(
+        frame.f_code.co_name == "install" for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _is_ours(error: BaseException) -> bool:

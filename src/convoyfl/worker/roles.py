@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from convoyfl.jobs import (
     TaskDone,
     site_folder,
 )
-from convoyfl.messages import Packed, Task
+from convoyfl.messages import OwnState, Packed, Task
 from convoyfl.text import nearest
 from convoyfl.worker.own_state import OwnStateKeeper
 from convoyfl.worker.pulse import Pulse
@@ -44,7 +45,7 @@ class _Role:
         self._setup = setup
         self._pulse = pulse
         self._shelf = Shelf(Path(setup.blobs))
-        self._vocabulary = vocabulary_of(bundle, experiment.trusted_types)
+        self._vocabulary = vocabulary_of(bundle)
         self._class = install(bundle, Path(os.environ["TMPDIR"], "source"))
         self._runtime = RuntimeView(experiment.sites)
         self._guard = Guard([setup.site_rule, experiment.type_rule], bundle.main)
@@ -54,6 +55,7 @@ class _Role:
         )
         self._flow = blank(self._class, self._runtime, self._own.attributes)
         self._own.attributes = {}
+        self._told_unsaved: set[str] = set()
 
     def notices(self) -> list[str]:
         node = self._setup.site or "the aggregator"
@@ -63,6 +65,13 @@ class _Role:
             + f"{theirs} as it did for you. If it should be the same, make it a flow attribute."
             for name, theirs, ours in differing_numbers(self._setup.experiment.bundle)
         ]
+
+    def news(self, own: OwnState) -> Iterator[str]:
+        """Says, once, what a restart would miss, while there is still time to change the flow."""
+        for name in own.unsaved.keys() - self._told_unsaved:
+            self._told_unsaved.add(name)
+            node = self._setup.site or "the aggregator"
+            yield f"A restart of {node} would fail just now: self.{name} {own.unsaved[name]}"
 
     def _load(self, packed: Packed, first: Path | None = None) -> dict[str, Any]:
         return load(packed, self._shelf, self._vocabulary, first)
@@ -105,7 +114,6 @@ class CollaboratorRole(_Role):
 class AggregatorRole(_Role):
     def __init__(self, setup: Setup, pulse: Pulse) -> None:
         super().__init__(setup, pulse)
-        self._own.require_whole()
         self._side = AggregatorSide(self._flow, self._own.private, pulse.enter)
         self._side.hidden = self._own.hidden
         self._checkpoint_guard = Guard([], setup.experiment.bundle.main)
@@ -117,8 +125,10 @@ class AggregatorRole(_Role):
         side, step = self._side, None
         if job.initial:
             vars(self._flow).update(self._load(job.initial))
+        updates = {name: value for each in job.updates for name, value in self._load(each).items()}
+        self._own.require_whole(updates.__contains__)
         if job.revise:
-            cursor = self._revise(job)
+            cursor = self._revise(job.cursor, updates)
             sites = side.sites(cursor, "The resumed round")
         else:
             step, inputs = job.cursor.step or "", None
@@ -142,15 +152,13 @@ class AggregatorRole(_Role):
         public = {name: value for name, value in attributes.items() if is_public(name)}
         return blank(self._class, self._runtime, public | {"input": given.site})
 
-    def _revise(self, job: Advance) -> Cursor:
-        attributes, added = vars(self._flow), []
-        for update in map(self._load, job.updates):
-            for name in update.keys() - attributes.keys():
-                print(f"update= adds the new attribute {name!r}.{nearest(name, attributes)}")
-                added.append(name)
-            attributes.update(update)
-        withheld = job.cursor.withheld + filtered_out(added, job.cursor.filter)
-        return replace(job.cursor, withheld=withheld)
+    def _revise(self, cursor: Cursor, updates: dict[str, Any]) -> Cursor:
+        attributes = vars(self._flow)
+        added = [name for name in updates if name not in attributes]
+        for name in added:
+            print(f"update= adds the new attribute {name!r}.{nearest(name, attributes)}")
+        attributes.update(updates)
+        return replace(cursor, withheld=cursor.withheld + filtered_out(added, cursor.filter))
 
     def _fan_out(self, cursor: Cursor, sites: list[str]) -> FanOut:
         self._guard.protect(self._side.private)
