@@ -33,7 +33,8 @@ class Averaging(FLSpec):
         self._marks = str(marks)
 
     def first_model(self):
-        return {f"layer{i}": np.full(self._length, i, np.float32) for i in range(ARRAYS)}
+        # Far apart, or one layer plus a gain would equal another, and never need to be sent.
+        return {f"layer{i}": np.full(self._length, 1000 * i, np.float32) for i in range(ARRAYS)}
 
     @aggregator
     def start(self):
@@ -66,7 +67,7 @@ class Averaging(FLSpec):
         gain = self._rounds * (len(self.sites) + 1) / 2
         for index, array in enumerate(self.model.values()):
             assert array.size == self._length
-            np.testing.assert_allclose([array.min(), array.max()], index + gain, rtol=1e-5)
+            np.testing.assert_allclose([array.min(), array.max()], 1000 * index + gain, rtol=1e-5)
 
 
 class Faulty(FLSpec):

@@ -42,8 +42,9 @@ def time_flow(runtime, megabytes, rounds, flow_class=Averaging):
 def deployed(count, megabytes, rounds, flow_class=Averaging):
     with Federation(sites(count)) as federation:
         flow, figures = time_flow(federation.runtime(), megabytes, rounds, flow_class)
-        peak = flow.peak_bytes + peak_bytes(federation.director.pid)
-    return figures | {"coordinator_peak_mb": peak / 1e6}
+        director = peak_bytes(federation.director.pid)
+    peaks = {"coordinator_peak_mb": flow.peak_bytes + director, "director_peak_mb": director}
+    return figures | {name: peak / 1e6 for name, peak in peaks.items()}
 
 
 def on_torch(count, megabytes, rounds):

@@ -103,3 +103,5 @@ def test_a_step_may_use_a_data_loader_with_worker_processes(federation):
     run = finish(federation, flow, ["a"])
     assert run.failures == [] and flow.totals == [120.0] * 3 and len(flow.loaders) == 2
     until(lambda: not any(map(is_alive, flow.loaders)))
+    (notice,) = run.history(["notice"])
+    assert notice.text.startswith("A restart of a would fail just now: self._loader ")

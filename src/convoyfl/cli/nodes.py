@@ -1,6 +1,7 @@
 """The commands that set up and run the Director and the Envoys."""
 
 import asyncio
+import ctypes
 import hashlib
 import logging
 import os
@@ -28,6 +29,7 @@ from convoyfl.transport.identity import (
     split_address,
 )
 
+_M_ARENA_MAX = -8
 _STATE_WITHOUT_DIR = ".convoy"
 _USED_INVITATION = "invitation.sha256"
 
@@ -197,6 +199,9 @@ def _run(
     """Serve until SIGTERM or Ctrl+C, or until the process that gave --parent-fd has gone."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each site holds two connections
+    # Else glibc keeps freed chunks of transfers in one pool for each thread, and memory doubles.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
     def on_ready() -> None:
         if options.parent_fd is not None:

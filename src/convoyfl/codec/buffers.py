@@ -16,6 +16,7 @@ from convoyfl import limits
 from convoyfl.codec import mapped
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob, Packed, encode, new_hash
+from convoyfl.writeback import start_writeback
 
 Bytes = NDArray[np.uint8]
 Place = tuple[int, int, int]  # blob, offset, size
@@ -31,9 +32,9 @@ COMPRESS_FROM = 32 * limits.KIB
 class Shelf:
     """A folder of blob files, from the side of the process that encodes and decodes."""
 
-    def __init__(self, folder: Path, *, mapped: bool = True) -> None:
+    def __init__(self, folder: Path, *, at_node: bool = True) -> None:
         self.folder = folder
-        self._mapped = mapped  # else read, so that what is loaded does not hold on to the files
+        self._at_node = at_node  # elsewhere files are temporary: never synced, and read, not mapped
         self._sound: dict[Path, tuple[int, int]] = {}
         self._hashed: dict[tuple[int, int], tuple[str, Bytes]] = {}
         self._small_now: set[str] = set()
@@ -74,6 +75,8 @@ class Shelf:
             try:
                 with open(draft, "wb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
                     file.write(data)
+                    if self._at_node:
+                        start_writeback(file.fileno())
                 draft.replace(path)
             except OSError as error:
                 draft.unlink(missing_ok=True)
@@ -97,7 +100,7 @@ class Shelf:
             problem = "fails its checksum" if path.exists() else "is missing"
             path.unlink(missing_ok=True)  # so that it is sent again, not taken as held
             raise StorageError(f"Stored state is damaged: {path} {problem}. It was not loaded.")
-        if not self._mapped:
+        if not self._at_node:
             return np.fromfile(path, np.uint8)
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), blob.size, access=mmap.ACCESS_COPY)

@@ -16,6 +16,7 @@ from convoyfl.errors import StorageError
 from convoyfl.messages import Packed
 
 
+@nodes.without_collector()
 def load(
     packed: Packed, shelf: Shelf, vocabulary: Vocabulary, first: Path | None = None
 ) -> dict[str, Any]:

@@ -40,6 +40,7 @@ class Sink(Protocol):
     def add(self, data: Bytes) -> int | str: ...
 
 
+@nodes.without_collector()
 def pack(
     values: Mapping[str, Any], shelf: Shelf, vocabulary: Vocabulary, guard: Guard | None = None
 ) -> Packed:

@@ -4,7 +4,9 @@ A node is a MessagePack atom, or a list that starts with one of these tags. Ever
 REF gets the next number as soon as its object exists, which is how REF finds it again.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 REF = 0  # number
@@ -25,6 +27,18 @@ LOCAL = 14  # anything; only in a node's own state
 
 FLOW_MODULE = "__flow__"  # stands for the flow's module, so that renaming it keeps a run resumable
 SCRIPT_MODULE = "__script__"  # stands for the user's `__main__`, where that is another module
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """A million new nodes would set off the cycle collector again and again, for nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Recipe(NamedTuple):

@@ -60,7 +60,7 @@ async def accept_upload(
     folder: BlobFolder,
     blobs: dict[str, Blob],
     silence: float,
-    on_chunk: Callable[[], None] = lambda: None,
+    on_chunk: Callable[[int], None] = lambda size: None,
 ) -> None:
     """The Director's side of `transfer.upload`."""
     wanted = folder.wanted(blobs.values())
@@ -70,11 +70,11 @@ async def accept_upload(
     async def next_chunk() -> bytes:
         nonlocal reported
         data = await exchange.receive_bytes(2 * silence)
-        on_chunk()
+        on_chunk(len(data))
         if time.monotonic() - reported > heartbeat_period(silence):
             reported = time.monotonic()
             await exchange.send_bytes(b".")
         return data
 
-    await receive_files(folder, blobs, wanted, next_chunk)
+    await receive_files(folder, blobs, wanted, next_chunk, to_keep=True)
     await exchange.send_bytes(b"!")

@@ -18,7 +18,8 @@ from convoyfl.messages import ENDED, Event, Orders, RunInfo, files_of
 from convoyfl.settings import DirectorSettings
 from convoyfl.store import crashpoints
 from convoyfl.supervisor import environment
-from convoyfl.supervisor.process import Place, Worker, outlast, supervised, supervision_failure
+from convoyfl.supervisor.process import Place, Worker, supervised, supervision_failure
+from convoyfl.supervisor.turns import Turns
 from convoyfl.text import bounded
 
 _TICK = 0.1  # for deadlines only: no round waits for a tick
@@ -35,10 +36,11 @@ class Hub:
         self.files = files
         self.ledger = Ledger(journal, self.describe)
         self.outboxes: dict[str, Callable[[Orders], None]] = {}
-        self.supervisors: dict[str, asyncio.Task[None]] = {}  # until each has cleaned up
+        self.supervisors: dict[str, Turns] = {}  # until each has cleaned up
         self._settings = settings
         self._private = private
-        self._workers: dict[str, Worker | None] = {}
+        self._supervising: dict[str, asyncio.Task[None]] = {}
+        self._workers: dict[str, Worker] = {}
         self._lazy_commit: asyncio.TimerHandle | None = None
 
     def now(self) -> float:
@@ -68,10 +70,8 @@ class Hub:
     async def close(self) -> None:
         """Leaves the runs as they are in the journal, to go on after the next start."""
         self.commit()
-        self._workers.clear()
-        for task in self.supervisors.values():
-            task.cancel()
-        await asyncio.gather(*self.supervisors.values(), return_exceptions=True)
+        self._supervising.clear()
+        await asyncio.gather(*(turns.cancel() for turns in self.supervisors.values()))
 
     def note(self, state: RunState, kind: str, text: str, site: str = AGGREGATOR) -> None:
         self.ledger.record(Record(state.id, Event(kind, state.current_round, text, site)))
@@ -163,30 +163,22 @@ class Hub:
         if worker := self._workers.get(state.id):
             worker.send(job)
         else:
-            self._workers[state.id] = None
-            self._follow_with(state.id, lambda: self._supervise(state, job))
+            self._supervising[state.id] = self._follow_with(
+                state.id, lambda: self._supervise(state, job)
+            )
 
     def _dismiss(self, state: RunState) -> None:
-        if state.id in self._workers:
-            del self._workers[state.id]
-            self.supervisors[state.id].cancel()
+        self._workers.pop(state.id, None)
+        if task := self._supervising.pop(state.id, None):
+            task.cancel()
         if state.status in ENDED:
             self._follow_with(state.id, lambda: self._tidy(state.id))
 
-    def _follow_with(self, run: str, work: Callable[[], Awaitable[None]]) -> None:
+    def _follow_with(self, run: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """A run has one coroutine at a time, so two workers never share its folder."""
-        before = self.supervisors.get(run)
-
-        async def in_turn() -> None:
-            await outlast(before)
-            await work()
-
-        def finished(task: asyncio.Task[None]) -> None:
-            if self.supervisors.get(run) is task:
-                del self.supervisors[run]
-
-        self.supervisors[run] = asyncio.create_task(in_turn())
-        self.supervisors[run].add_done_callback(finished)
+        if run not in self.supervisors:
+            self.supervisors[run] = Turns(on_idle=lambda: self.supervisors.pop(run))
+        return self.supervisors[run].add(work)
 
     async def _tidy(self, run: str) -> None:
         state = self.state_of(run)
@@ -235,7 +227,7 @@ class Hub:
                     self._replied(state, reply)
 
     def _replied(self, state: RunState, reply: StepDone | Failed) -> None:
-        if state.id not in self._workers:
+        if self._supervising.get(state.id) is not asyncio.current_task():
             return  # dismissed meanwhile
         if isinstance(reply, Failed) and reply.kind == "storage":
             self.journal.spend_reserve()

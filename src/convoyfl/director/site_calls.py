@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from convoyfl.director.exchange import Exchange, accept_upload
 from convoyfl.director.hub import Hub
+from convoyfl.director.lanes import Lanes
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
 from convoyfl.messages import (
     Blob,
@@ -49,6 +51,7 @@ class SiteCalls:
         self.sessions: dict[str, Session] = {}
         self.versions: dict[str, str] = {}
         self.loads: dict[str, Load] = {}
+        self._lanes = Lanes()
         self._hub = hub
         self._core = hub.core
 
@@ -192,9 +195,11 @@ class SiteCalls:
                     (folder.path / digest).unlink()
                     raise StorageError(f"Stored state is damaged: {digest} fails its checksum.")
             files = [(folder.path / digest, at, blobs[digest].size) for digest, at in fetch.wanted]
-            async for data in read_chunks(files, fetch.chunk):
-                await exchange.send_bytes(data)
-                self._heard(site)
+            async with self._lane(site, sum(end - at for _, at, end in files)) as moved:
+                async for data in read_chunks(files, fetch.chunk):
+                    await exchange.send_bytes(data)
+                    moved(len(data))
+                    self._heard(site)
         except StorageError as error:
             if self._asked(site, fetch.task):  # else the round has moved on, and its files with it
                 self._hub.storage_failed(fetch.task.run, error)
@@ -206,13 +211,16 @@ class SiteCalls:
         folder = self._hub.files.blobs(task.id.run, site)
         blobs = self._lacking(folder, {blob.digest: blob for blob in offer.blobs}, task)
 
-        def still_wanted() -> None:
+        def on_chunk(size: int) -> None:
+            moved(size)
             self._heard(site)
             if not self._asked(site, task.id):
                 raise ConvoyError("The task is over.")
 
         try:
-            await accept_upload(exchange, folder, blobs, self._core.lost_after(site), still_wanted)
+            async with self._lane(site, sum(blob.size for blob in blobs.values())) as moved:
+                self._require_task(site, task.id)
+                await accept_upload(exchange, folder, blobs, self._core.lost_after(site), on_chunk)
         except Corrupt:
             raise
         except StorageError as error:
@@ -226,6 +234,10 @@ class SiteCalls:
         return {
             d: blob for d, blob in blobs.items() if sent.get(d) != blob and not folder.has(blob)
         }
+
+    def _lane(self, site: str, size: int) -> AbstractAsyncContextManager[Callable[[int], None]]:
+        # Half of the time after which the Envoy would take our silence for a stall.
+        return self._lanes.take(size, self._core.lost_after(site) / 2)
 
     def _heard(self, site: str) -> None:
         self._core.heard(site, self._hub.now())

@@ -277,5 +277,5 @@ class UserCalls:
 
     async def _quiet(self, run: str) -> None:
         """Wait until an ended run's Aggregator is gone and its folder is tidy."""
-        while not self._core.find(run) and (task := self._hub.supervisors.get(run)):
-            await asyncio.wait([task])
+        if not self._core.find(run) and (turns := self._hub.supervisors.get(run)):
+            await turns.wait()

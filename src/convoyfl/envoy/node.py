@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ from convoyfl.settings import EnvoySettings
 from convoyfl.store import crashpoints
 from convoyfl.store.folder import doorbell, locked
 from convoyfl.supervisor import environment, leftovers
-from convoyfl.supervisor.process import Place, Worker, outlast, supervised, supervision_failure
+from convoyfl.supervisor.process import Place, Worker, supervised, supervision_failure
+from convoyfl.supervisor.turns import Turns
 from convoyfl.transport.identity import Identity
 from convoyfl.transport.transfer import together
 
@@ -81,7 +83,7 @@ class Envoy:
         self._python = ""
         self._worker: Worker | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._cleanup: asyncio.Task[None] | None = None  # ends after every earlier worker has
+        self._turns = Turns()
         self._review: asyncio.Task[None] | None = None
         self._transfer: asyncio.Task[None] | None = None
         self._note_activity(None, "waiting")
@@ -104,10 +106,10 @@ class Envoy:
         )
 
     async def close(self) -> None:
-        tasks = [t for t in (self._supervisor, self._cleanup, self._review, self._transfer) if t]
+        tasks = [t for t in (self._review, self._transfer) if t]
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(self._turns.cancel(), *tasks, return_exceptions=True)
 
     def operator_decided(self) -> None:
         invitation = self._core.invitation
@@ -154,7 +156,7 @@ class Envoy:
                     self._experiment = None
                     self._start_review(invitation)
                 case core.Tidy(holding):
-                    self._after_workers(self._tidy(holding))
+                    self._turns.add(partial(self._tidy, holding))
 
     # Deciding whether to take part
 
@@ -290,18 +292,6 @@ class Envoy:
 
     # The Collaborator
 
-    def _after_workers(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """In order, so that a worker has let go of the GPU and its files before what follows."""
-        before = self._cleanup
-
-        async def in_turn() -> None:
-            await outlast(before)
-            await work
-
-        self._cleanup = asyncio.create_task(in_turn())
-        self._cleanup.add_done_callback(lambda _: work.close())
-        return self._cleanup
-
     def _start_worker(self, own: OwnState | None) -> None:
         assert self._core.invitation and self._experiment
         run, settings = self._core.invitation.run, self._plan.settings
@@ -315,7 +305,7 @@ class Envoy:
             safe_errors=settings.error_detail == "safe",
             site_rule=settings.type_rule(self._site),
         )
-        self._supervisor = self._after_workers(self._supervise(setup))
+        self._supervisor = self._turns.add(partial(self._supervise, setup))
 
     async def _supervise(self, setup: Setup) -> None:
         blobs = self._files.blobs(setup.run)
@@ -328,6 +318,8 @@ class Envoy:
                 self._worker = worker
                 while True:
                     reply = await worker.reply()
+                    for notice in () if isinstance(reply, Failed) else reply.notices:
+                        self.link.send(Output(setup.run, "notice", notice))
                     if isinstance(reply, TaskDone):
                         crashpoints.reach("envoy.before_sync")
                         await blobs.sync(files_of(reply.state, reply.own.graph))
@@ -336,8 +328,6 @@ class Envoy:
                             self._observer(reply)
                         self._core.worker_finished(reply)
                     elif isinstance(reply, Ready):
-                        for notice in reply.notices:
-                            self.link.send(Output(setup.run, "notice", notice))
                         self._core.worker_ready()
                     elif isinstance(reply, Failed):
                         self._record_error(reply)

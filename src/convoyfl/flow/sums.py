@@ -105,10 +105,17 @@ def _weighted_sum(blocks: list[Array], shares: Array, wide: Any) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         total = np.zeros(len(blocks[0]), wide)
         rows = max(_BLOCK // max(len(total), 1), 1)
+        if rows < 4:
+            term = np.empty_like(total)
+            for block, share in zip(blocks, shares, strict=True):
+                term[:] = block
+                term *= share
+                total += term
+            return total
         for start in range(0, len(blocks), rows):
             terms = np.array(blocks[start : start + rows], wide)
             terms *= shares[start : start + rows, None]
-            total += terms[0] if len(terms) == 1 else terms.sum(axis=0)
+            total += terms.sum(axis=0)
         return total
 
 

@@ -45,7 +45,7 @@ class StateReader:
                     return header
 
             header = self._client.do(download, patience)
-            shelf = Shelf(Path(name), mapped=False)
+            shelf = Shelf(Path(name), at_node=False)
             return load(header.state, shelf, self._vocabulary(header)), header
 
     def _vocabulary(self, header: FlowState) -> Vocabulary:

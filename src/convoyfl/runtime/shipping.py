@@ -43,7 +43,7 @@ class Shipment:
         self._flow = flow
         self._class = type(flow)
         self._terms = terms
-        self._shelf = Shelf(folder)
+        self._shelf = Shelf(folder, at_node=False)
         self._finder = ModuleFinder()
         self._main = self._class.__module__
         self._vocabulary = Vocabulary(self._main, self._finder.is_own, (), terms.trusted_types)

@@ -18,7 +18,7 @@ class Snapshot:
         self._uncopied = uncopied
 
     def load(self) -> dict[str, Any]:
-        tree, buffer = unpack(self.packed, Shelf(self._store.folder, mapped=False))
+        tree, buffer = unpack(self.packed, Shelf(self._store.folder, at_node=False))
         decoder = LocalDecoder(buffer, self._store.vocabulary, lambda key: None)
         return decoder.attributes(tree) | self._uncopied
 
@@ -28,7 +28,7 @@ class Snapshots:
         self._temporary = tempfile.TemporaryDirectory(prefix="convoy-", ignore_cleanup_errors=True)
         self.folder = Path(self._temporary.name)
         self.vocabulary = Vocabulary(main, lambda module: False)
-        self._shelf = Shelf(self.folder)
+        self._shelf = Shelf(self.folder, at_node=False)
 
     def take(self, attributes: dict[str, Any]) -> Snapshot:
         """An attribute that cannot be copied, such as a lock, is kept as it is."""

@@ -51,13 +51,13 @@ async def supervised(
         try:
             yield worker
         finally:
-            await outlast(asyncio.ensure_future(worker.end()))
+            await _outlast(asyncio.ensure_future(worker.end()))
 
 
-async def outlast(task: "asyncio.Future[None] | None") -> None:
+async def _outlast(task: asyncio.Future[None]) -> None:
     """Wait for the task's end even if cancelled meanwhile, or processes could be left behind."""
     cancelled = None
-    while task and not task.done():
+    while not task.done():
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError as error:

@@ -11,8 +11,10 @@ from convoyfl.messages import Blob, Offer, new_hash
 from convoyfl.store.blobs import BlobFolder, storage_errors
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
+from convoyfl.writeback import start_writeback
 
 CHUNK = limits.MIB
+_BATCH = 4  # chunks read or written in one go: a trip to a thread costs about as much as one chunk
 
 
 class Corrupt(StorageError):
@@ -25,31 +27,26 @@ def smaller(chunk: int) -> int:
 
 
 async def read_chunks(files: Iterable[tuple[Path, int, int]], chunk: int) -> AsyncIterator[bytes]:
-    """The bytes of each (path, start, end). The next chunk is read while this one is sent."""
-    pieces = (
-        asyncio.get_running_loop().run_in_executor(None, _read, path, at, min(chunk, end - at))
-        for path, start, end in files
-        for at in range(start, end, chunk)
-    )
-    ahead = next(pieces, None)
-    try:
-        while ahead:
-            data, ahead = await ahead, next(pieces, None)
-            yield data
-    finally:
-        if ahead and not ahead.cancel():
-            ahead.exception()
+    """The bytes of each (path, start, end)."""
+    for path, start, end in files:
+        for at in range(start, end, _BATCH * chunk):
+            for data in await asyncio.to_thread(
+                _read, path, at, min(at + _BATCH * chunk, end), chunk
+            ):
+                yield data
 
 
-def _read(path: Path, offset: int, count: int) -> bytes:
+def _read(path: Path, start: int, end: int, chunk: int) -> list[bytes]:
     try:
         with path.open("rb", buffering=0) as file:
-            data = os.pread(file.fileno(), count, offset)
+            pieces = [
+                os.pread(file.fileno(), min(chunk, end - at), at) for at in range(start, end, chunk)
+            ]
     except OSError as error:
         raise StorageError(f"Stored state is damaged: {path}: {error.strerror}.") from None
-    if len(data) < count:
+    if sum(map(len, pieces)) < end - start:
         raise StorageError(f"Stored state is damaged: {path} is cut short.")
-    return data
+    return pieces
 
 
 async def receive_files(
@@ -57,6 +54,7 @@ async def receive_files(
     blobs: Mapping[str, Blob],
     wanted: list[tuple[str, int]],
     next_chunk: Callable[[], Awaitable[bytes]],
+    to_keep: bool = False,
 ) -> None:
     """A bad file is reported at the end: a sender that is still writing would not hear why."""
     damaged = []
@@ -66,11 +64,19 @@ async def receive_files(
             hasher.update(held)
         with storage_errors(folder.path):
             while at < size:
-                data = await next_chunk()
-                if not 0 < len(data) <= size - at:
-                    raise Corrupt(f"More bytes arrived for {digest} than were declared.")
-                await asyncio.to_thread(_write, path, at, data, hasher.update)
-                at += len(data)
+                batch, batch_start = list[bytes](), at
+                try:
+                    while at < size and len(batch) < _BATCH:
+                        data = await next_chunk()
+                        if not 0 < len(data) <= size - at:
+                            raise Corrupt(f"More bytes arrived for {digest} than were declared.")
+                        batch.append(data)
+                        at += len(data)
+                except Unreachable:
+                    await asyncio.to_thread(_write, path, batch_start, batch, hasher.update, False)
+                    raise
+                to_disk = to_keep and at == size
+                await asyncio.to_thread(_write, path, batch_start, batch, hasher.update, to_disk)
             if hasher.hexdigest() == digest:
                 path.replace(folder.path / digest)
                 continue
@@ -84,12 +90,17 @@ async def receive_files(
         )
 
 
-def _write(path: Path, offset: int, data: bytes, also: Callable[[bytes], object]) -> None:
+def _write(
+    path: Path, offset: int, batch: list[bytes], also: Callable[[bytes], object], to_disk: bool
+) -> None:
     # Opened for each chunk, since a cancelled transfer cannot stop a thread that is writing.
     with open(os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600), "wb") as file:
         file.seek(offset)
-        file.write(data)
-    also(data)
+        file.writelines(batch)
+        if to_disk:
+            start_writeback(file.fileno())
+    for data in batch:
+        also(data)
 
 
 async def is_sound(path: Path, blob: Blob) -> bool:

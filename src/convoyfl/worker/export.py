@@ -26,7 +26,7 @@ def export(bundle: Bundle, own: OwnState, blobs: Path, out: Path) -> None:
         install(bundle, Path(folder))
         sys.path += [*own.import_path, os.getcwd()]
         # Data sets, loaders and handles were never saved, so None stands in their place.
-        read = read_parts(own, Shelf(blobs, mapped=False), vocabulary_of(bundle), lambda key: None)
+        read = read_parts(own, Shelf(blobs, at_node=False), vocabulary_of(bundle), lambda key: None)
         read(BIRTH)
         attributes = read(PRIVATE)
         finder = ModuleFinder()

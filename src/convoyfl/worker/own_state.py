@@ -8,6 +8,7 @@ from convoyfl.codec import generators
 from convoyfl.codec.buffers import Packer, Shelf, unpack
 from convoyfl.codec.encoder import UNFIT_ATOM
 from convoyfl.codec.local import Key, LocalDecoder, LocalEncoder
+from convoyfl.codec.nodes import without_collector
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
@@ -67,6 +68,7 @@ class OwnStateKeeper:
                 )
         self.unsaved = {}
 
+    @without_collector()
     def save(self, attributes: dict[str, Any], hidden: list[str]) -> OwnState:
         """Ends a hand-over, whose hashes it reuses for the buffers that were just sent."""
         try:

@@ -70,8 +70,13 @@ class _Role:
         """Says, once, what a restart would miss, while there is still time to change the flow."""
         for name in own.unsaved.keys() - self._told_unsaved:
             self._told_unsaved.add(name)
+            shown = (
+                name
+                if any(name in m.source for m in self._setup.experiment.bundle.modules)
+                else "..."
+            )
             node = self._setup.site or "the aggregator"
-            yield f"A restart of {node} would fail just now: self.{name} {own.unsaved[name]}"
+            yield f"A restart of {node} would fail just now: self.{shown} {own.unsaved[name]}"
 
     def _load(self, packed: Packed, first: Path | None = None) -> dict[str, Any]:
         return load(packed, self._shelf, self._vocabulary, first)

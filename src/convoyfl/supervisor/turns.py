@@ -1,0 +1,38 @@
+"""Runs coroutines one after another, so that a worker is gone before what follows it begins."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+
+class Turns:
+    def __init__(self, on_idle: Callable[[], object] = lambda: None) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._on_idle = on_idle
+
+    def add(self, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Cancelling the task ends that work, and leaves the order of the rest as it is."""
+        earlier = set(self._tasks)
+
+        async def in_turn() -> None:
+            if earlier:
+                await asyncio.wait(earlier)
+            await work()
+
+        task = asyncio.create_task(in_turn())
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    async def wait(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.wait()
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not self._tasks:
+            self._on_idle()
