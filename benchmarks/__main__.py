@@ -10,6 +10,7 @@ import sys
 from benchmarks import peers
 
 KB = 0.001
+HEART = peers.DRIVER.parents[1] / "heart"
 FLOWER, NVFLARE = ("flower", "legacy"), ("nvflare", "collab")
 
 # The label, the figure, our measurement, and the fastest peer for that cell with its rounds.
@@ -167,9 +168,15 @@ def overload(repeats):
 def scale(repeats):
     print_head("work", "round", "coordinator's peak memory")
     for label, how in [
-        *((f"{n} sites x 100 MB", ("deployed", n, 100, 4)) for n in (2, 8, 32)),
+        *((f"{n} sites x 100 MB", ("deployed", n, 100, 3)) for n in (2, 8, 32)),
+        *([("the heart study", ("heart_study", str(HEART)))] if HEART.exists() else []),
+        ("`LocalRuntime`, 4 sites x 100 MB", ("simulated", 4, 100, 8)),
+        ("a plain loop with the same copies", ("plain_loop", 4, 100, 8)),
         ("4 sites, torch layers of ResNet-50's sizes", ("on_torch", 4, 0, 8)),
-        *((f"`LocalRuntime`, {n:,} sites x 1 KB", ("simulated", n, KB, 5)) for n in (1000, 10_000)),
+        *(
+            (f"`LocalRuntime`, {n:,} sites x 1 KB", ("simulated", n, KB, 5))
+            for n in (100, 1000, 10_000)
+        ),
     ]:
         tries = [in_own_process("rounds", *how) for _ in range(repeats)]
         peaks = [each["coordinator_peak_mb"] for each in tries if "coordinator_peak_mb" in each]

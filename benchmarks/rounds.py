@@ -1,16 +1,20 @@
 """Time per round, time to the first round's end, and the coordinator's memory."""
 
+import copy
 import io
 import os
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import redirect_stderr
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.flows import Averaging, peak_bytes
-from convoyfl import Collaborator, LocalRuntime
+from convoyfl import Collaborator, LocalRuntime, fedavg
 from convoyfl.testing import Federation
 
 
@@ -65,3 +69,30 @@ def on_ray(count, megabytes, rounds):
             HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
         )
         return simulated(count, megabytes, rounds, backend="ray", num_actors=2)
+
+
+def plain_loop(count, megabytes, rounds):
+    """The copies and sums that `LocalRuntime` makes, with no framework."""
+    model, ends = Averaging(megabytes, rounds, "").first_model(), []
+    kept = [None] * count
+    for _ in range(rounds):
+        inputs = []
+        for site in range(count):
+            kept[site] = copy.deepcopy(model)
+            kept[site] = {name: array + np.float32(site + 1) for name, array in kept[site].items()}
+            inputs.append(copy.deepcopy(kept[site]))
+        model = fedavg(inputs)
+        ends.append(time.time())
+    return {"round_s": statistics.median(b - a for a, b in pairwise(ends))}
+
+
+def heart_study(folder):
+    sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "heart_disease"))
+    from train import HOSPITALS, HeartDisease, load
+
+    sites = [Collaborator(name, load, folder=Path(folder), hospital=name) for name in HOSPITALS]
+    with Federation(sites) as federation, redirect_stderr(io.StringIO()):
+        flow = HeartDisease(0)
+        flow.runtime = federation.runtime()
+        ends = [event.time for event in flow.run().history(["round_joined"])]
+    return {"round_s": statistics.median(b - a for a, b in pairwise(ends))}

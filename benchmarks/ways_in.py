@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from benchmarks import peers
 from benchmarks.flows import Averaging
 from benchmarks.rounds import sites
 from convoyfl import fedavg
@@ -84,10 +85,6 @@ def commands():
         }
 
 
-def plain_average(models):
-    return [sum(arrays) / len(arrays) for arrays in zip(*models, strict=True)]
-
-
 def library():
     generator, figures = np.random.default_rng(0), {}
     for label, count, tensors, length in [
@@ -98,8 +95,9 @@ def library():
         models = [
             [generator.random(length, np.float32) for _ in range(tensors)] for _ in range(count)
         ]
-        figures[f"`fedavg`, {label}"] = seconds(fedavg, models)
-        figures[f"a plain float32 sum, {label}"] = seconds(plain_average, models)
+        figures[f"`fedavg`, {label}"] = min(seconds(fedavg, models) for _ in range(3))
+        if peers.DRIVER.exists():
+            figures[f"Flower's `aggregate`, {label}"] = peers.flower_average(count, tensors, length)
     vocabulary = Vocabulary(__name__, lambda module: False)
     for count in (100_000, 1_000_000):
         state = {"rows": [{"id": index, "score": index / 3} for index in range(count)]}

@@ -119,7 +119,6 @@ class EnvoyCore:
             self.stance,
             self.task.id if self.task else None,
             finished=self._held_result() is not None,
-            busy=self.worker is not None,
             unsettled=list(self.holdings) if first else [],
         )
 
@@ -262,7 +261,7 @@ class EnvoyCore:
     def _stop_worker(self) -> None:
         if self.worker:
             self.worker = None
-            self._out += ["stop_worker", "beat"]
+            self._out.append("stop_worker")
 
     def _report(self, failed: Failed, keep: bool = True) -> None:
         assert self.task

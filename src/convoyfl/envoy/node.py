@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from convoyfl.core import envoy as core
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
@@ -20,6 +22,7 @@ from convoyfl.errors import StorageError
 from convoyfl.jobs import Failed, PrivateSource, Ready, Setup, TaskDone, Work
 from convoyfl.messages import (
     Experiment,
+    Heartbeat,
     Invitation,
     Orders,
     Output,
@@ -76,14 +79,14 @@ class Envoy:
         self._files.sweep_at_start(journal.holding)
         journal.hold_reserve()
         self._core = core.EnvoyCore(self._site, secrets.token_hex(8), journal.holdings())
-        self.load = LoadMeter(self._core.heartbeat)
+        self.load = LoadMeter(self._heartbeat)
         self.link = Link(plan.identity, self.load.heartbeat, self._ordered)
         self._observer: Callable[[TaskDone | Failed], None] | None = None
         self._experiment: Experiment | None = None
         self._python = ""
         self._worker: Worker | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._turns = Turns()
+        self._turns = Turns(on_idle=self.link.beat)
         self._review: asyncio.Task[None] | None = None
         self._transfer: asyncio.Task[None] | None = None
         self._note_activity(None, "waiting")
@@ -119,6 +122,10 @@ class Envoy:
         )
         if invitation:
             self._start_review(invitation)
+
+    def _heartbeat(self, first: bool) -> Heartbeat:
+        # Not waiting until a dismissed worker has really gone, and its GPU memory with it.
+        return replace(self._core.heartbeat(first), busy=self._turns.is_busy)
 
     def _ordered(self, orders: Orders) -> None:
         if orders.time_to_quit and self._core.invitation:

@@ -9,6 +9,10 @@ class Turns:
         self._tasks: set[asyncio.Task[None]] = set()
         self._on_idle = on_idle
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
     def add(self, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """Cancelling the task ends that work, and leaves the order of the rest as it is."""
         earlier = set(self._tasks)
