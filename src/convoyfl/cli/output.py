@@ -74,4 +74,6 @@ def start_logging(level: str, as_json: bool) -> None:
     handler.setFormatter(_JsonFormat() if as_json else _Format())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("convoyfl").setLevel(level.upper())
+    logging._srcfile = None  # as the logging manual advises, where no line shows its caller
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.raiseExceptions = False  # a log on a full disk must not flood it further

@@ -2,6 +2,7 @@
 
 import copyreg
 import enum
+import functools
 import pickle
 import types
 from collections import OrderedDict
@@ -100,10 +101,9 @@ class Encoder:
         self.objects.append(value)
 
     def array(self, value: NDArray[Any], depth: int) -> Any:
-        dtype: Any = value.dtype.str
-        if value.dtype.kind == "V":
-            dtype = self._unguarded([value.dtype], depth)[0]
-        original, value = value, arrays.own_fields_only(value)
+        original, dtype = value, _spelling(value.dtype)
+        if dtype is None:
+            dtype, value = self._unguarded([value.dtype], depth)[0], arrays.own_fields_only(value)
         fortran = value.ndim > 1 and value.flags.fnc
         if value.nbytes < IN_SKELETON:
             data: bytes | int | str = value.tobytes("F" if fortran else "C")
@@ -273,6 +273,11 @@ class Encoder:
             return value
         self.remember(value)
         return node
+
+
+@functools.lru_cache(256)
+def _spelling(dtype: np.dtype[Any]) -> Any:
+    return None if dtype.kind == "V" else dtype.str
 
 
 def _hides_its_parts(value: Any) -> bool:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from convoyfl.codec import mapped
 
 _BLOCK = 1 << 15  # elements summed at a time: the wide sum then stays in the processor's cache
+_TINY = 256
 _BATCH_BYTES = 16 << 20  # of inputs in memory at once, so the number of inputs does not matter
 
 Array = NDArray[Any]
@@ -24,6 +25,9 @@ class Bits(NamedTuple):
 def blend(shares: Array, arrays: list[Array], path: str, bits: Bits | None) -> Array:
     """The average of arrays that are all at hand. `shares` sum to at most one."""
     first = arrays[0]
+    is_tiny = not bits and first.dtype.kind == "f" and 0 < first.size < _TINY
+    if is_tiny and (average := _blend_tiny(shares, arrays)) is not None:
+        return average
     flats = [array.reshape(-1) for array in arrays]
     wide = np.result_type(first.dtype, np.float64)
     result = np.empty(first.size, first.dtype)
@@ -52,6 +56,19 @@ def blend(shares: Array, arrays: list[Array], path: str, bits: Bits | None) -> A
             for flat in flats:
                 mapped.release(flat[(stop - 1) // span * span : stop])
     return result.reshape(first.shape)
+
+
+def _blend_tiny(shares: Array, arrays: list[Array]) -> Array | None:
+    """Here the calls cost more than the sums. None leaves an input's fault to be named."""
+    first, same = arrays[0], arrays[0].tobytes()
+    terms = np.array(arrays, np.promote_types(first.dtype, np.float64)).reshape(len(arrays), -1)
+    if not np.isfinite(terms).all():
+        return None
+    if all(array.tobytes() == same for array in arrays):
+        return first.copy()
+    terms *= shares[:, None]
+    total: Array = terms.sum(axis=0) / shares.sum()
+    return total.astype(first.dtype).reshape(first.shape)
 
 
 class RunningSum:

@@ -39,9 +39,12 @@ class OwnStateKeeper:
         self._finder = ModuleFinder()
         read = read_parts(saved, shelf, vocabulary, self._find) if saved else None
         self._birth = read(BIRTH) if read else generators.before_callable()
-        generators.restore(self._birth)
+        if self._birth:
+            generators.restore(self._birth)
         self.private = build_private()
         generators.after_callable(self._birth)
+        if not self.private:  # nothing will have to be rebuilt, so no task needs to save this again
+            self._birth = {}
         self._baseline = Baseline(self.private, shelf, vocabulary)
         if read and saved:
             self.private |= read(PRIVATE)
