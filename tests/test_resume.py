@@ -103,6 +103,16 @@ def test_anything_else_runs_the_open_round_again(
     assert tasks(tmp_path) == ["a1", "a2", "a2", "a3", "b1", "b2", "b2", "b3"]
 
 
+def test_a_subclass_that_corrects_only_the_join_uses_the_stored_results(
+    federation, flow_from, tmp_path
+):
+    error = failure_of(federation, flow_from(SOURCE), ["a", "b"])
+    join = FIXED[FIXED.index("        @aggregator\n        def join") :]
+    source = f"{SOURCE.replace('Counting', 'Broken')}\n    class Counting(Broken):\n{join}"
+    resume(federation, flow := flow_from(source), error.run_id)
+    assert flow.total.value == 12 and tasks(tmp_path) == ["a1", "a2", "a3", "b1", "b2", "b3"]
+
+
 def test_a_resume_can_fail_and_be_resumed_again_after_restarts(federation, flow_from):
     error = failure_of(federation, flow_from(SOURCE), ["a", "b"])
     with pytest.raises(ExperimentFailed):

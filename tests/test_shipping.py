@@ -5,9 +5,10 @@ import random
 import zipfile
 
 import pytest
-from support import files_holding, python, write
+from flows.scripted import Scripted
+from support import files_holding, finish, python, write
 
-from convoyfl import FlowError
+from convoyfl import Collaborator, FlowError, collaborator
 
 FLOW = """
     from convoyfl import FLSpec, FederatedRuntime, aggregator, collaborator
@@ -191,9 +192,23 @@ def test_an_error_while_a_site_imports_the_flow_is_that_sites_failure(script):
     )
 
 
-def test_a_flow_defined_in_a_function_is_refused(federation, tmp_path):
-    from flows.scripted import Scripted
+SITES = [Collaborator("a")]
 
+
+class InATestModule(Scripted):
+    @collaborator
+    def train(self):
+        assert self.gain == 1
+        self.counted = []
+        self.next(self.join)
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_a_flow_may_stand_in_a_test_module_beside_its_participants(federation, tmp_path, site):
+    assert finish(federation, InATestModule(tmp_path), [site.name]).failures == []
+
+
+def test_a_flow_defined_in_a_function_is_refused(federation, tmp_path):
     class Inner(Scripted):
         pass
 

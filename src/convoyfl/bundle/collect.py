@@ -18,7 +18,7 @@ from convoyfl.bundle.toplevel import NOT_CONSTANT, TopLevel
 from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
 from convoyfl.codec.walk import is_mutable_type
 from convoyfl.errors import FlowError
-from convoyfl.messages import Bundle, Module, encode, new_hash
+from convoyfl.messages import Bundle, Module, encode
 from convoyfl.text import size
 
 
@@ -43,6 +43,11 @@ class Collector:
             raise FlowError(
                 f"{flow_class.__name__} is defined inside a function, where other nodes cannot "
                 "find it. Move the class to the top level of its file."
+            )
+        if self._main not in sys.modules:
+            raise FlowError(
+                f"The module {self._main}, which defines the flow, is not in sys.modules, so its "
+                "source cannot be found. Import it in the ordinary way, or put it there."
             )
         self._reads.follow([*step_functions, *in_state])
         self._add(self._main, certain=True)
@@ -114,7 +119,7 @@ class Collector:
 
     def _read(self, name: str) -> tuple[Module, TopLevel] | None:
         live, shipped = sys.modules.get(name), self._spell(name) or name
-        flows = None
+        flows, needed = None, self._reads.top_level_names()
         if name in (self._main, "__main__"):
             base = next(b for b in self._flow_class.__mro__ if b.__name__ == "FLSpec")
             members = vars(live).items() if live else ()
@@ -128,7 +133,13 @@ class Collector:
                 )
             filename = str(notebook.path)
             top = TopLevel(
-                notebook.source, filename, flows, None, notebook.unexported, is_script=True
+                notebook.source,
+                filename,
+                flows,
+                None,
+                notebook.unexported,
+                is_script=True,
+                needed=needed,
             )
             return Module(shipped, filename, top.source, cells=notebook.cells), top
         spec = self._finder.spec(name)
@@ -144,7 +155,9 @@ class Collector:
             raise FlowError(f"{filename} is over the limit of 16 MiB for a flow's source.")
         with tokenize.open(filename) as file:
             line = _running_line(live) if flows else None
-            top = TopLevel(file.read(), filename, flows, line, is_script=name == "__main__")
+            top = TopLevel(
+                file.read(), filename, flows, line, is_script=name == "__main__", needed=needed
+            )
         return Module(shipped, filename, top.source, filename.endswith("__init__.py")), top
 
     def _binds(self, module: str, name: str) -> bool:
@@ -235,20 +248,3 @@ def _running_line(module: object) -> int | None:
                 return int(each.f_lineno)
             each = each.f_back
     return None
-
-
-def site_code(bundle: Bundle, aggregator_steps: Collection[FunctionType]) -> str:
-    """A hash of all the code that can matter to a site, blind to layout and comments."""
-    names = {step.__qualname__ for step in aggregator_steps}
-    dumps = []
-    for module in bundle.modules:
-        tree = ast.parse(module.source)
-        for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
-            kind.body = [
-                node
-                for node in kind.body
-                if f"{kind.name}.{getattr(node, 'name', '')}" not in names
-            ]
-        dumps.append(ast.dump(tree))
-    values = {key.partition(":")[2]: text for key, text in bundle.values.items()}
-    return new_hash(encode((sorted(dumps), values))).hexdigest()

@@ -39,6 +39,24 @@ def driving(statements: list[ast.stmt], flows: Collection[str]) -> list[ast.stmt
     return found
 
 
+def stranded(
+    kept: list[ast.stmt], dropped: list[ast.stmt], needed: Collection[str]
+) -> list[ast.stmt]:
+    """Definitions that the flow does not need, and whose defaults or decorators were dropped."""
+    missing, found = stored(dropped) - stored(kept), list[ast.stmt]()
+    for statement in kept:
+        if isinstance(statement, (*FUNCTIONS, ast.ClassDef)) and statement.name not in needed:
+            names = (getattr(node, "id", None) for node in import_time_nodes(statement))
+            if not missing.isdisjoint(names) and not _is_used(statement.name, kept):
+                found.append(statement)
+    return found
+
+
+def _is_used(name: str, statements: list[ast.stmt]) -> bool:
+    nodes = (node for each in statements for node in import_time_nodes(each))
+    return any(getattr(node, "id", None) == name for node in nodes)
+
+
 def serving(kept: list[ast.stmt], dropped: list[ast.stmt]) -> list[ast.stmt]:
     """The kept statements that only prepare values for the dropped ones, such as sites' data."""
     wanted = {name for each in dropped for name in loaded(each)}

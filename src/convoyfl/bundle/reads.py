@@ -33,6 +33,11 @@ class Reads:
                 for function in functions_in(value):
                     self._follow_function(function)
 
+    def top_level_names(self) -> set[str]:
+        used: list[Any] = [*self.functions, *self.classes]
+        definitions = (each.__qualname__.partition(".")[0] for each in used)
+        return {name for _, name in self.globals}.union(definitions)
+
     def class_attributes(self) -> dict[tuple[str, str], Any]:
         return {
             (kind.__module__, f"{kind.__name__}.{name}"): value
@@ -67,7 +72,8 @@ class Reads:
                 self.follow([cell.cell_contents] if callable(cell.cell_contents) else [])
 
     def _read(self, module: str, namespace: dict[str, Any], name: str, words: set[str]) -> None:
-        if name not in namespace or name.startswith("__"):
+        # What is no identifier is not from the source: pytest adds such names to each `assert`.
+        if name not in namespace or name.startswith("__") or not name.isidentifier():
             return
         value, is_new = namespace[name], (module, name) not in self.globals
         self.globals[module, name] = value

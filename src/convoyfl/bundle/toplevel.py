@@ -39,6 +39,7 @@ class TopLevel:
         running_line: int | None = None,
         elsewhere: Iterable[ast.stmt] = (),
         is_script: bool = False,
+        needed: Collection[str] = (),
     ) -> None:
         self._source = source
         statements = ast.parse(source, filename).body
@@ -48,7 +49,8 @@ class TopLevel:
             if (each.end_lineno or 0) < (running_line or 1 << 60) and not driver.is_main_guard(each)
         ]
         if flows is not None:
-            self._drop(driver.driving(self.kept, flows))
+            self._drop(driving := driver.driving(self.kept, flows))
+            self._drop(driver.stranded(self.kept, driving, needed))
         if is_script:  # nothing imports it, so what its own code does not use is unused
             self._drop(driver.serving(self.kept, [s for s in statements if s not in self.kept]))
         kept = set(self.kept)

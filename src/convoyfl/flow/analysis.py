@@ -76,6 +76,7 @@ def _check_next_calls(flow_class: type, step: str) -> None:
     owners = [node.value for node in nodes if isinstance(node, ast.Attribute)]
     escapes = any(
         isinstance(node, ast.Raise | ast.While)
+        or getattr(node, "attr", None) in ("exit", "_exit", "kill", "abort")
         or (isinstance(node, ast.Name) and node.id in (me, "super") and node not in owners)
         for node in nodes
     )

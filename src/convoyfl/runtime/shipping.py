@@ -1,6 +1,6 @@
 """Turns a flow object into what the Director stores."""
 
-import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from convoyfl.bundle.collect import Collector, site_code
+from convoyfl.bundle.collect import Collector
 from convoyfl.bundle.modules import ModuleFinder
+from convoyfl.bundle.site_code import site_code
 from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
@@ -17,7 +18,7 @@ from convoyfl.codec.nodes import SCRIPT_MODULE
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.flow import analysis
 from convoyfl.flow.spec import FLSpec
-from convoyfl.flow.steps import steps_of
+from convoyfl.flow.steps import place_of, steps_of
 from convoyfl.messages import Experiment, Packed, TypeRule
 from convoyfl.policy import Policy
 from convoyfl.runtime.options import rules_of
@@ -62,16 +63,20 @@ class Shipment:
         bundle = collector.collect(functions, self._vocabulary.named(), terms.requirements)
         bundle = replace(bundle, trusted_types=terms.trusted_types)
         script = bundle.main if self._main == "__main__" else SCRIPT_MODULE
-        at_aggregator = [
-            inspect.unwrap(getattr(flow_class, name))
-            for name, place in steps.items()
-            if place == "aggregator"
+        lineage = {
+            base.__name__: [name for name in vars(base) if place_of(base, name) == "aggregator"]
+            for base in flow_class.__mro__
+            if issubclass(base, FLSpec)
+        }
+        members = vars(sys.modules[self._main]).values()
+        beside = [
+            each.__name__ for each in members if isinstance(each, type) and issubclass(each, FLSpec)
         ]
         return Experiment(
             bundle,
             terms.sites,
             rules_of(terms.policy, script),
-            site_code(bundle, at_aggregator),
+            site_code(bundle, lineage, [*lineage, *beside]),
             terms.type_rule,
             keep_steps=self._flow.checkpoint,
         )
