@@ -11,9 +11,12 @@ from benchmarks.faults import begin, until
 from benchmarks.flows import Averaging
 from benchmarks.rounds import sites, times
 from convoyfl import ExperimentFailed, Policy
+from convoyfl.runtime.federated import FederationStatus
+from convoyfl.store.folder import files_under
 from convoyfl.testing import Federation
 
 RUNS, ROUNDS = 500, 20_000
+IDLE = FederationStatus("waiting", {"site-0": "waiting"})
 ENDINGS = [(None, None), ("exception", "aggregator"), ("SIGKILL", "site-0"), ("endless", "site-0")]
 
 
@@ -21,8 +24,7 @@ def footprint(federation):
     figures = []
     for node in (federation.director, federation.envoys["site-0"]):
         process = psutil.Process(node.pid)
-        files = [path for path in node.folder.rglob("*") if path.is_file() and path != node.log]
-        disk = sum(path.stat().st_size for path in files)
+        disk = sum(size for name, size in files_under(node.folder) if name != "log")
         figures.append(
             f"{process.memory_info().rss / 1e6:.0f} MB, {process.num_fds()}, {disk / 1e6:.0f} MB"
         )
@@ -43,13 +45,15 @@ def measure():
                 with suppress(ExperimentFailed):
                     run.wait()
             if number in (RUNS // 5, RUNS):
-                until(lambda: set(runtime.status().envoys.values()) == {"waiting"})
+                until(lambda: runtime.status() == IDLE)
                 rows.append([f"{number} runs of mixed endings", *footprint(federation), ""])
         marks.unlink(missing_ok=True)
         flow = Averaging(0.001, ROUNDS, marks)
         flow.runtime = runtime
         for event in flow.run(mode="async").events():
             if event.kind == "round_joined" and event.round in (ROUNDS // 10, ROUNDS):
+                if event.round == ROUNDS:
+                    until(lambda: runtime.status() == IDLE)
                 ends = times(marks)[event.round - 1000 : event.round]
                 pace = statistics.median(b - a for a, b in pairwise(ends))
                 rows.append(

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import psutil
 from flows.stateful import Stateful, participants
-from support import nodes, start, until, until_all_wait, workers
+from support import nodes, paths_under, start, until, until_all_wait, workers
 
 from convoyfl import Policy
 from convoyfl.testing import Federation
 
 PATIENT = Policy(lost_after=2, retries=1000)
+LEFTOVERS = ["workers/*", "*.part", "discarded-*", "director/runs/*/site-*"]
 
 
 def strike(federation, chance):
@@ -89,13 +90,7 @@ def play(seeds, faults):
             try:
                 met += disturbed_run(federation, seed, faults, Path(folder))
                 until_all_wait(federation)
-                leftovers = [
-                    "**/workers/*",
-                    "**/*.part",
-                    "**/discarded-*",
-                    "director/runs/*/site-*",
-                ]
-                until(lambda: not [p for each in leftovers for p in federation.folder.glob(each)])  # noqa: B023
+                until(lambda: not any(paths_under(federation.folder, each) for each in LEFTOVERS))
                 until(lambda: all(psutil.Process(n.pid).num_fds() < 40 for n in nodes(federation)))
             except BaseException as error:
                 error.add_note(f'The same faults again: make chaos ARGS="{seed} 1 {faults}"')

@@ -1,6 +1,7 @@
 """What tests on real processes share."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -93,9 +94,15 @@ def python(*words, status=0, **options):
     return done.stdout + done.stderr
 
 
+def paths_under(folder, pattern="*"):
+    """Like `rglob`, which fails if a live node removes a folder in the middle of it."""
+    paths = (Path(at, name) for at, folders, files in os.walk(folder) for name in folders + files)
+    return [path for path in paths if path.match(pattern)]
+
+
 def files_holding(folder, needle):
     found = []
-    for path in folder.rglob("*"):
+    for path in paths_under(folder):
         with suppress(FileNotFoundError):  # a node may be tidying up
             found += [path] if path.is_file() and needle in path.read_bytes() else []
     return found
@@ -103,7 +110,7 @@ def files_holding(folder, needle):
 
 def disk_use(folder):
     total = 0
-    for path in folder.rglob("*"):
+    for path in paths_under(folder):
         with suppress(FileNotFoundError):
             total += path.stat().st_size if path.is_file() else 0
     return total

@@ -16,6 +16,7 @@ from support import (
     failure_of,
     finish,
     kinds,
+    paths_under,
     start,
     until,
     until_all_wait,
@@ -92,7 +93,7 @@ def test_a_nodes_own_results_stay_until_its_operator_deletes_them(new_federation
     (shown,) = convoy_json("envoy", "status", site)["runs"]
     assert shown["results_sent"] == 4 and shown["attributes_sent"]["model"] == "numpy.ndarray"
     convoy("envoy", "delete", site, run.id)
-    assert not list(site.glob(f"**/*{run.id}*"))
+    assert not paths_under(site, f"*{run.id}*")
 
 
 def test_a_model_whose_class_is_the_operators_own_can_be_exported(new_federation, tmp_path):
@@ -128,7 +129,9 @@ def test_a_model_whose_class_is_the_operators_own_can_be_exported(new_federation
 
 def damage(folder):
     paths = [
-        path for path in folder.rglob("*") if path.is_file() and path.stat().st_size >= MODEL_BYTES
+        path
+        for path in paths_under(folder)
+        if path.is_file() and path.stat().st_size >= MODEL_BYTES
     ]
     for path in paths:
         with path.open("r+b") as file:

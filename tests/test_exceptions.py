@@ -5,7 +5,18 @@ import os
 import psutil
 import pytest
 from flows.scripted import Scripted
-from support import convoy, failure_of, finish, is_alive, kinds, nodes, start, until, until_all_wait
+from support import (
+    convoy,
+    failure_of,
+    finish,
+    is_alive,
+    kinds,
+    nodes,
+    paths_under,
+    start,
+    until,
+    until_all_wait,
+)
 
 from convoyfl import Aggregator, Collaborator, Policy
 
@@ -162,7 +173,7 @@ def test_failing_and_resubmitting_many_times_leaks_no_process_or_descriptor(
     for _ in range(7):
         cycle()
     until(lambda: all(now <= then for now, then in zip(descriptors(), before, strict=True)))
-    assert not list(federation.folder.glob("**/workers/*")), "a temporary folder is left"
+    assert not paths_under(federation.folder, "workers/*"), "a temporary folder is left"
 
 
 def test_nodes_log_each_change_with_run_round_and_site(federation, tmp_path):

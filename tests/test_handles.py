@@ -17,6 +17,7 @@ from support import (
     finish,
     is_alive,
     kinds,
+    paths_under,
     python,
     start,
     until,
@@ -140,7 +141,7 @@ def test_stop_works_in_the_middle_of_a_transfer(federation, tmp_path, direction)
     run.stop()
     until_all_wait(federation)
     assert getattr(link, direction) - before < 30e6
-    until(lambda: not list(federation.folder.glob(f"**/{run.id}/*/*.part")))
+    until(lambda: not paths_under(federation.folder, f"{run.id}/*/*.part"))
 
 
 def test_a_site_that_was_offline_learns_of_the_stop_on_its_return(federation, tmp_path):

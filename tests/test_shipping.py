@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 from flows.scripted import Scripted
-from support import files_holding, finish, python, write
+from support import files_holding, finish, paths_under, python, write
 
 from convoyfl import Collaborator, FlowError, collaborator
 
@@ -259,8 +259,8 @@ def test_a_site_that_lacks_a_package_says_so_first_or_installs_it_apart(
         "b",
         0,
     ) and "b lacks the package rare" in first.error_traceback
-    assert federation.envoys["b"].is_running and list(
-        federation.envoys["a"].folder.glob("**/rare.py")
+    assert federation.envoys["b"].is_running and paths_under(
+        federation.envoys["a"].folder, "rare.py"
     )
     assert "No module named 'rare'" in python("-c", "import rare", status=1)
 
