@@ -3,6 +3,7 @@
 import builtins
 import difflib
 import re
+import textwrap
 from collections.abc import Iterable
 
 from convoyfl import limits
@@ -23,6 +24,11 @@ def without_colours(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
+
+
+def quoted(text: str) -> str:
+    """Marks each line of someone else's text, so that none can pass for one of ours."""
+    return textwrap.indent(text, "    | ", lambda _: True)
 
 
 def bounded(text: str, limit: int = limits.ERROR_CHARS) -> str:

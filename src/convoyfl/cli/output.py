@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-import textwrap
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from convoyfl.text import one_line, printable, table
+from convoyfl.text import one_line, printable, quoted, table
 
 
 def show(options: Namespace, data: object, as_text: Callable[[], str]) -> None:
@@ -27,11 +26,6 @@ def _json(data: object) -> str:
 
 def when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def quoted(text: str) -> str:
-    """Marks each line of someone else's text, so that none can pass for one of ours."""
-    return textwrap.indent(text, "    | ", lambda _: True)
 
 
 def show_audit(options: Namespace, trail: list[tuple[float, str, str, str]]) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 
 from convoyfl.cli import exporting
-from convoyfl.cli.output import quoted, show, when
+from convoyfl.cli.output import show, when
 from convoyfl.errors import ConvoyError
 from convoyfl.messages import Empty, Event, OwnResults, Resumption, RunInfo, RunQuery
 from convoyfl.runtime.client import SILENCE, Client, user_identity
 from convoyfl.runtime.progress import event_line, output_lines
 from convoyfl.runtime.remote_run import RemoteRun
-from convoyfl.text import listing, one_line, table
+from convoyfl.text import listing, one_line, quoted, table
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
 

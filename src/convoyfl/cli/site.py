@@ -5,9 +5,9 @@ from argparse import Namespace
 from contextlib import closing
 
 from convoyfl.cli import exporting
-from convoyfl.cli.output import quoted, show, show_audit, when
+from convoyfl.cli.output import show, show_audit, when
 from convoyfl.envoy.operator import Site
-from convoyfl.text import listing, one_line, size, table
+from convoyfl.text import listing, one_line, quoted, size, table
 
 
 def status(options: Namespace) -> None:

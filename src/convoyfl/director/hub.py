@@ -80,9 +80,12 @@ class Hub:
     def storage_failed(self, run: str, error: Exception) -> None:
         self.journal.spend_reserve()
         if state := self.core.find(run):
-            failure = Failure(AGGREGATOR, "storage", None, state.current_round, str(error))
-            self.core.fail(run, failure, self.now())
+            self._fail_on_storage(state, error)
             self.act()
+
+    def _fail_on_storage(self, state: RunState, error: Exception) -> None:
+        failure = Failure(AGGREGATOR, "storage", None, state.current_round, str(error))
+        self.core.fail(state.id, failure, self.now())
 
     def act(self, stepped: RunState | None = None) -> None:
         """Carry out the core's commands. `stepped` is a run whose Aggregator has just gone idle."""
@@ -142,8 +145,7 @@ class Hub:
         self.journal.spend_reserve()
         while live := [state for run in self.ledger.unsaved if (state := self.core.find(run))]:
             for state in live:
-                failure = Failure(AGGREGATOR, "storage", None, state.current_round, str(error))
-                self.core.fail(state.id, failure, self.now())
+                self._fail_on_storage(state, error)
             actions = actions + self._record_commands()
         recorded = self._try_commit() is None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from convoyfl.errors import AGGREGATOR
 from convoyfl.messages import Event, Progress, RunInfo
-from convoyfl.text import listing, one_line, printable, without_colours
+from convoyfl.text import listing, one_line, printable, quoted, without_colours
 
 _WORTH_TELLING = 1.0  # seconds that a wait has lasted
 _REMINDER = 60.0
@@ -76,7 +76,7 @@ class Display:
             )
             if "\n" in text and text not in self._tracebacks and not fatal:
                 self._tracebacks.add(text)
-                say(textwrap.indent(text, "    | ", lambda _: True))
+                say(quoted(text))
         elif event.kind == "round_joined":
             for site, why in event.data["absent"].items():
                 self._missed[site][event.round] = why

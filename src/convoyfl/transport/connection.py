@@ -20,7 +20,7 @@ from convoyfl.store.folder import write_private
 from convoyfl.text import duration, printable
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.calls import Call
-from convoyfl.transport.diagnosis import diagnose
+from convoyfl.transport.diagnosis import diagnose, unreachable
 from convoyfl.transport.identity import CERTIFICATE, Credentials, Identity
 from convoyfl.version import PROTOCOL, __version__
 
@@ -121,7 +121,7 @@ class Connection:
             return await stream.receive(timeout)
 
     def unreachable(self, cause: str) -> Unreachable:
-        return Unreachable(f"The Director at {self.identity.address} cannot be reached: {cause}.")
+        return unreachable(self.identity, cause)
 
     async def renew_certificate(self) -> None:
         """Get a fresh certificate once half of this one's life has passed."""

@@ -16,7 +16,10 @@ _EXPIRED, _NOT_YET_VALID, _WRONG_HOST, _WRONG_ADDRESS = 10, 9, 62, 64  # OpenSSL
 
 def diagnose(identity: Identity, timeout: float) -> Unreachable:
     """Try the connection once more, step by step. Blocks for up to a few times `timeout`."""
-    cause, lasting = _cause(identity, timeout)
+    return unreachable(identity, *_cause(identity, timeout))
+
+
+def unreachable(identity: Identity, cause: str, lasting: bool = False) -> Unreachable:
     return Unreachable(f"The Director at {identity.address} cannot be reached: {cause}.", lasting)
 
 
