@@ -208,7 +208,7 @@ def test_a_site_that_returns_nan_leaves_the_last_good_model(fedavg):
 
 
 def test_memory_beyond_the_result_does_not_grow_with_the_inputs():
-    models = [np.full(1_000_000, n, np.float32) for n in range(16)]
+    models = [np.full(10_000_000, n, np.float32) for n in range(16)]
     tracemalloc.start()
     try:
         convoyfl.fedavg(models)

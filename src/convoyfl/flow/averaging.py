@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from contextlib import closing
 from numbers import Real
 from typing import Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from convoyfl.codec.walk import has_base, is_tensor_type
 from convoyfl.flow.copying import deep_copy
-from convoyfl.flow.sums import Bits, RunningSum, blend
+from convoyfl.flow.sums import Bits, Blender, RunningSum
 
 Blend = Callable[[list[NDArray[Any]], str, Bits | None], NDArray[Any]]
 
@@ -34,9 +34,8 @@ def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any
         return _Stream(shares).average(models)
     inputs = list(models)
     _check_count(len(inputs), shares)
-    return _Average(partial(blend, np.array(shares or _shares([1] * len(inputs))))).of(
-        inputs, "model"
-    )
+    with closing(Blender(shares or _shares([1] * len(inputs)))) as blend:
+        return _Average(blend).of(inputs, "model")
 
 
 def _shares(weights: Iterable[float]) -> list[float]:
@@ -229,7 +228,7 @@ class _Stream(_Average):
 
 
 def _identity(value: Any) -> Any:
-    if not is_tensor_type(type(value)):
+    if type(value) is np.ndarray or not is_tensor_type(type(value)):
         return id(value)
     return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
 

@@ -1,6 +1,8 @@
 """Weighted sums of arrays in double precision, a block at a time."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from convoyfl.codec import mapped
 
 _BLOCK = 1 << 15  # elements summed at a time: the wide sum then stays in the processor's cache
 _TINY = 256
-_BATCH_BYTES = 16 << 20  # of inputs in memory at once, so the number of inputs does not matter
+_BATCH_BYTES = 4 << 20  # of inputs in memory for a thread, so the number of inputs does not matter
 
 Array = NDArray[Any]
 
@@ -22,53 +24,79 @@ class Bits(NamedTuple):
     narrow: Callable[[Array], Array]
 
 
-def blend(shares: Array, arrays: list[Array], path: str, bits: Bits | None) -> Array:
-    """The average of arrays that are all at hand. `shares` sum to at most one."""
-    first = arrays[0]
-    is_tiny = not bits and first.dtype.kind == "f" and 0 < first.size < _TINY
-    if is_tiny and (average := _blend_tiny(shares, arrays)) is not None:
-        return average
-    flats = [array.reshape(-1) for array in arrays]
-    wide = np.result_type(first.dtype, np.float64)
-    result = np.empty(first.size, first.dtype)
-    identical = _identical(flats)
-    shares = np.ones(1) if identical else shares
-    whole = shares.sum()
-    span = max(_BATCH_BYTES // (len(flats) * first.itemsize) // _BLOCK, 1) * _BLOCK
-    for start in range(0, first.size, _BLOCK):
-        stop = start + _BLOCK
-        blocks = [flat[start:stop] for flat in flats[: len(shares)]]
+class Blender:
+    """Averages arrays that are all at hand. `shares` sum to at most one."""
+
+    def __init__(self, shares: list[float]) -> None:
+        self._shares = np.array(shares)
+        self._whole = self._shares.sum()
+        self._are_equal = min(shares) == max(shares)
+        self._threads: ThreadPoolExecutor | None = None
+
+    def close(self) -> None:
+        """No thread outlives an average, since the next step may fork."""
+        if self._threads:
+            self._threads.shutdown(cancel_futures=True)
+
+    def __call__(self, arrays: list[Array], path: str, bits: Bits | None) -> Array:
+        first = arrays[0]
+        is_tiny = not bits and first.dtype.kind == "f" and 0 < first.size < _TINY
+        if is_tiny and (average := self._tiny(arrays)) is not None:
+            return average
+        flats = [array.reshape(-1) for array in arrays]
+        result, identical = np.empty(first.size, first.dtype), _identical(flats)
+        blocks = max(_BATCH_BYTES // (len(flats) * first.itemsize * _BLOCK), 1)
+        span, step = blocks * _BLOCK, min(blocks, 4) * _BLOCK
+
+        def fill(start: int) -> None:
+            stop = min(start + span, first.size)
+            for at in range(start, stop, step):
+                part = slice(at, min(at + step, stop))
+                if identical:
+                    result[part] = block = flats[0][part]
+                    _require_finite(bits.widen(block) if bits else block, path, 0)
+                else:
+                    result[part] = self._block([flat[part] for flat in flats], path, bits)
+            for flat in flats:
+                mapped.release(flat[start:stop])
+
+        starts = range(0, first.size, span)
+        if len(starts) > 1:
+            self._threads = self._threads or ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+            list(self._threads.map(fill, starts))
+        else:
+            fill(0)
+        return result.reshape(first.shape)
+
+    def _block(self, blocks: list[Array], path: str, bits: Bits | None) -> Array:
         numbers = [bits.widen(block) for block in blocks] if bits else blocks
-        total = _weighted_sum(numbers, shares, wide)
-        total /= whole
+        wide = np.result_type(blocks[0].dtype, np.float64)
+        # Doubles need their shares even so, or their sum could overflow.
+        plain = self._are_equal and blocks[0].dtype != wide
+        with np.errstate(invalid="ignore", over="ignore"):
+            total = _sum(numbers, None if plain else self._shares, wide)
+            total /= len(blocks) if plain else self._whole
         if not np.isfinite(total).all():
             for index, block in enumerate(numbers):
                 _require_finite(block, path, index)
             raise ValueError(f"The average of {path} overflows.")
-        if identical:
-            total = blocks[0]
-        elif bits:
-            total = bits.narrow(total)
-        elif first.dtype.kind in "biu":
-            total = _rounded(total, blocks[0], (np.array(blocks) == blocks[0]).all(axis=0))
-        result[start:stop] = total
-        if stop % span == 0 or stop >= first.size:
-            for flat in flats:
-                mapped.release(flat[(stop - 1) // span * span : stop])
-    return result.reshape(first.shape)
+        if bits:
+            return bits.narrow(total)
+        if blocks[0].dtype.kind in "biu":
+            return _rounded(total, blocks[0], (np.array(blocks) == blocks[0]).all(axis=0))
+        return total
 
-
-def _blend_tiny(shares: Array, arrays: list[Array]) -> Array | None:
-    """Here the calls cost more than the sums. None leaves an input's fault to be named."""
-    first, same = arrays[0], arrays[0].tobytes()
-    terms = np.array(arrays, np.promote_types(first.dtype, np.float64)).reshape(len(arrays), -1)
-    if not np.isfinite(terms).all():
-        return None
-    if all(array.tobytes() == same for array in arrays):
-        return first.copy()
-    terms *= shares[:, None]
-    total: Array = terms.sum(axis=0) / shares.sum()
-    return total.astype(first.dtype).reshape(first.shape)
+    def _tiny(self, arrays: list[Array]) -> Array | None:
+        """Here the calls cost more than the sums. None leaves an input's fault to be named."""
+        first, same = arrays[0], arrays[0].tobytes()
+        terms = np.array(arrays, np.promote_types(first.dtype, np.float64))
+        if np.count_nonzero(np.isfinite(terms)) < terms.size:
+            return None
+        if all(array.tobytes() == same for array in arrays):
+            return first.copy()
+        terms = terms.reshape(len(arrays), -1) * self._shares[:, None]
+        total: Array = np.add.reduce(terms) / self._whole
+        return total.astype(first.dtype).reshape(first.shape)
 
 
 class RunningSum:
@@ -117,23 +145,23 @@ def _rounded(total: Array, first: Array, agreed: Array) -> Array:
     return np.where(agreed, first, np.rint(np.where(agreed, 0, total)).astype(first.dtype))
 
 
-def _weighted_sum(blocks: list[Array], shares: Array, wide: Any) -> Array:
+def _sum(blocks: list[Array], shares: Array | None, wide: Any) -> Array:
     """Sums in input order without BLAS, so the bits do not depend on the machine."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        total = np.zeros(len(blocks[0]), wide)
-        rows = max(_BLOCK // max(len(total), 1), 1)
-        if rows < 4:
-            term = np.empty_like(total)
-            for block, share in zip(blocks, shares, strict=True):
-                term[:] = block
-                term *= share
-                total += term
-            return total
-        for start in range(0, len(blocks), rows):
+    rows = _BLOCK // len(blocks[0])  # short blocks are stacked, to spare calls
+    total = None
+    for start in range(0, len(blocks), rows if rows >= 4 else 1):
+        if rows >= 4:
             terms = np.array(blocks[start : start + rows], wide)
-            terms *= shares[start : start + rows, None]
-            total += terms.sum(axis=0)
-        return total
+            if shares is not None:
+                terms *= shares[start : start + rows, None]
+            term = terms.sum(axis=0)
+        else:
+            term = blocks[start].astype(wide)
+            if shares is not None:
+                term *= shares[start]
+        total = term if total is None else np.add(total, term, out=total)
+    assert total is not None
+    return total
 
 
 def _identical(flats: list[Array]) -> bool:
