@@ -1,11 +1,9 @@
 """The commands that set up and run the Director and the Envoys."""
 
 import asyncio
-import ctypes
 import hashlib
 import logging
 import os
-import resource
 import signal
 import sys
 from argparse import Namespace
@@ -14,6 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from convoyfl import limits, tuning
 from convoyfl.cli.output import show_audit, start_logging
 from convoyfl.errors import AGGREGATOR, ConvoyError, Unreachable
 from convoyfl.settings import ConfigFile, DirectorSettings, EnvoySettings
@@ -29,7 +28,6 @@ from convoyfl.transport.identity import (
     split_address,
 )
 
-_M_ARENA_MAX = -8
 _STATE_WITHOUT_DIR = ".convoy"
 _USED_INVITATION = "invitation.sha256"
 
@@ -197,11 +195,10 @@ def _run(
     options: Namespace, serve: Callable[[Callable[[], None]], Coroutine[Any, Any, None]]
 ) -> None:
     """Serve until SIGTERM or Ctrl+C, or until the process that gave --parent-fd has gone."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each site holds two connections
-    # Else glibc keeps freed chunks of transfers in one pool for each thread, and memory doubles.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
+    tuning.allow_many_files()
+    tuning.finish_before_yielding()
+    tuning.share_one_heap()
+    tuning.keep_freed_memory(64 * limits.MIB)
 
     def on_ready() -> None:
         if options.parent_fd is not None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from convoyfl import jobs
+from convoyfl import jobs, limits, tuning
 from convoyfl.jobs import Advance, Job, Ready, Reply, Setup
 from convoyfl.messages import encode, heartbeat_period
 from convoyfl.worker.pulse import Pulse
@@ -72,10 +72,8 @@ def _prepare_process(stack_descriptor: int) -> None:
     faulthandler.register(jobs.DUMP_SIGNAL, stack_descriptor)
     # A core file would put private data wherever the system keeps those.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Each mapped blob holds a descriptor, and a join maps every site's.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    tuning.allow_many_files()
+    tuning.keep_freed_memory(256 * limits.MIB)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
