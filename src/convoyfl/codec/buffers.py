@@ -16,6 +16,7 @@ from convoyfl import limits
 from convoyfl.codec import mapped
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob, Packed, encode, new_hash
+from convoyfl.spares import Spares
 from convoyfl.writeback import start_writeback
 
 Bytes = NDArray[np.uint8]
@@ -35,6 +36,7 @@ class Shelf:
     def __init__(self, folder: Path, *, at_node: bool = True) -> None:
         self.folder = folder
         self._at_node = at_node  # elsewhere files are temporary: never synced, and read, not mapped
+        self._spares = Spares(folder)
         self._sound: dict[Path, tuple[int, int]] = {}
         self._hashed: dict[tuple[int, int], tuple[str, Bytes]] = {}
         self._small_now: set[str] = set()
@@ -50,6 +52,7 @@ class Shelf:
     def release(self) -> None:
         """Forget what was hashed, as its memory may change from here on."""
         self._hashed.clear()
+        self._spares.forget()
 
     def digest(self, data: Bytes) -> str:
         key = data.ctypes.data, data.size
@@ -73,7 +76,8 @@ class Shelf:
             # Renamed into place, since an older file of this name may still be mapped.
             draft = self.folder / f"{digest}.{os.getpid()}.{threading.get_ident()}"
             try:
-                with open(draft, "wb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+                self._spares.take(blob.size, draft)
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                     file.write(data)
                     if self._at_node:
                         start_writeback(file.fileno())

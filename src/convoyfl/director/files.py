@@ -50,9 +50,9 @@ class RunFiles:
                 sync(folder.path)
             discard(uploads.path)
 
-    def sweep_aggregator(self, state: RunState) -> None:
+    def sweep_aggregator(self, state: RunState, leave_spares: bool = False) -> None:
         if not state.keep_steps:
-            self.blobs(state.id).sweep(state.aggregator_files())
+            self.blobs(state.id).sweep(state.aggregator_files(), leave_spares)
 
     def tidy(self, state: RunState) -> None:
         """Keep only what the run needs as it stands. Its worker must not be running."""

@@ -97,7 +97,7 @@ class Hub:
         if error := self._try_commit():
             actions = self._fail_unsaved_runs(error, actions)
         elif stepped:
-            self.files.sweep_aggregator(stepped)
+            self.files.sweep_aggregator(stepped, leave_spares=True)
         for action in actions:
             if isinstance(action, Send):
                 if outbox := self.outboxes.get(action.site):

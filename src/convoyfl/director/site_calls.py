@@ -164,7 +164,7 @@ class SiteCalls:
             and result.state
             and not run.state.keep_steps
         ):
-            folder.sweep(files)
+            folder.sweep(files, leave_spares=True)
         crashpoints.reach("director.before_result")
         self._core.result(site, result, hub.now())
         hub.act()

@@ -351,7 +351,7 @@ class Envoy:
         if folder.unneeded(needed):
             with suppress(StorageError):
                 self._journal.keep(holding)
-                folder.sweep(needed)
+                folder.sweep(needed, leave_spares=True)
         self._worker.send(Work(task))
 
     def _output(self, run: str, text: str) -> None:

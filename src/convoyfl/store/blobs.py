@@ -3,18 +3,21 @@
 import asyncio
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from convoyfl import limits
+from convoyfl import limits, spares
 from convoyfl.errors import ConvoyError, StorageError
 from convoyfl.messages import Blob
 from convoyfl.store.folder import sync
 from convoyfl.text import size
 
 _HEADROOM = 16 * limits.MIB  # left free for the journal
+_ROOM_FOR_SPARES = 1024 * limits.MIB
+_DIGEST = re.compile("[0-9a-f]{32}")
 _discards = itertools.count()
 
 
@@ -37,14 +40,14 @@ class BlobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.pins: list[Collection[str]] = []  # what readers are still sending
+        self.filled: dict[str, int] = {}  # of partial files that began as spares, and look whole
         self._synced: set[tuple[str, int]] = set()
 
     def create(self) -> None:
         if not self.path.is_dir():
             with storage_errors(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                for parent in self.path.parents[:3]:  # up to the node's own folder
-                    sync(parent)
+                sync(*self.path.parents[:3])  # up to the node's own folder
 
     def has(self, blob: Blob) -> bool:
         return _size(self.path / blob.digest) == blob.size
@@ -55,19 +58,20 @@ class BlobFolder:
     def wanted(self, blobs: Iterable[Blob]) -> list[tuple[str, int]]:
         """The blobs that are not here, each with how much of it is. Refuses what cannot fit."""
         missing = [blob for blob in blobs if not self.has(blob)]
-        held = [min(_size(self.partial(blob.digest)) or 0, blob.size) for blob in missing]
+        held = [min(self._held(blob.digest), blob.size) for blob in missing]
         if missing:
             self.create()
-            needed, free = (
-                sum(b.size for b in missing) - sum(held),
-                shutil.disk_usage(self.path).free,
-            )
-            if needed + _HEADROOM > free:
+            needed = sum(blob.size for blob in missing) - sum(held)
+            if needed + _HEADROOM > (free := shutil.disk_usage(self.path).free):
                 raise StorageError(
                     f"The state needs {size(needed)} more, and the disk of {self.path} has "
                     f"{size(free)} free. Make room there."
                 )
         return [(blob.digest, offset) for blob, offset in zip(missing, held, strict=True)]
+
+    def _held(self, digest: str) -> int:
+        on_disk = _size(self.partial(digest)) or 0
+        return min(on_disk, self.filled.get(digest, on_disk))
 
     async def sync(self, digests: Iterable[str]) -> None:
         """Make these files durable, which they must be before a journal row names them."""
@@ -75,8 +79,8 @@ class BlobFolder:
             files = {(digest, (self.path / digest).stat().st_ino) for digest in digests}
             if fresh := files - self._synced:
                 paths = [self.path / digest for digest, _ in fresh]
-                await asyncio.gather(*(asyncio.to_thread(sync, path) for path in paths))
-                await asyncio.to_thread(sync, self.path)
+                # One thread will do: their writers have set them on their way to the disk.
+                await asyncio.to_thread(sync, *paths, self.path)
                 self._synced |= fresh
 
     @contextmanager
@@ -94,11 +98,25 @@ class BlobFolder:
             return []
         return [n for n in names if n not in keep and not any(n in pin for pin in self.pins)]
 
-    def sweep(self, keep: Collection[str]) -> None:
-        """Remove all else. No worker may be writing here meanwhile."""
-        if names := self.unneeded(keep):
+    def sweep(self, keep: Collection[str], leave_spares: bool = False) -> None:
+        """Remove all else, or leave it as spares. No worker may be writing here meanwhile."""
+        names = set(self.unneeded(keep))
+        fresh = {name for name in names if _DIGEST.fullmatch(name)} if leave_spares else set()
+        if leave_spares and not fresh:
+            names = {name for name in names if not name.startswith(spares.PREFIX)}
+        if names:
             self._synced = {each for each in self._synced if each[0] not in names}
+            self.filled.clear()
+            if fresh and self._has_room_for(fresh):
+                names -= fresh
+                for name in fresh:
+                    spares.set_aside(self.path / name)
             discard(*(self.path / name for name in names))
+
+    def _has_room_for(self, names: Iterable[str]) -> bool:
+        """Spares may never fit a later file, so they must not be what fills the disk."""
+        held = sum(_size(self.path / name) or 0 for name in names)
+        return shutil.disk_usage(self.path).free > _ROOM_FOR_SPARES + 4 * held
 
 
 def discard(*paths: Path) -> None:
@@ -109,6 +127,8 @@ def discard(*paths: Path) -> None:
             doomed.append(path.rename(path.with_name(f"discarded-{os.getpid()}-{next(_discards)}")))
         except OSError:
             doomed.append(path)
+    if not doomed:
+        return
     try:
         asyncio.get_running_loop().run_in_executor(None, _remove, doomed)
     except RuntimeError:

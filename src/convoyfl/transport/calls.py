@@ -21,6 +21,8 @@ _SHARED_OPTIONS = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
+    # An idle connection keeps a buffer as large as its last read, which could else be megabytes.
+    ("grpc.experimental.tcp_max_read_buffer_size", 256 * limits.KIB),
 ]
 CLIENT_OPTIONS = [
     *_SHARED_OPTIONS,

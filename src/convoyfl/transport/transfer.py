@@ -1,20 +1,24 @@
 """Blob files in chunks, going on from where an earlier try broke off."""
 
 import asyncio
+import errno
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
 from convoyfl import limits
 from convoyfl.errors import StorageError, Unreachable
 from convoyfl.messages import Blob, Offer, new_hash
+from convoyfl.spares import Spares
 from convoyfl.store.blobs import BlobFolder, storage_errors
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
 from convoyfl.writeback import start_writeback
 
 CHUNK = limits.MIB
-_BATCH = 4  # chunks read or written in one go: a trip to a thread costs about as much as one chunk
+_BATCH = 8  # chunks written in one trip to a thread, which costs more than a chunk does
+_BATCH_SECONDS = 0.05  # or fewer, so that many slow links do not each keep a batch in memory
 
 
 class Corrupt(StorageError):
@@ -27,26 +31,36 @@ def smaller(chunk: int) -> int:
 
 
 async def read_chunks(files: Iterable[tuple[Path, int, int]], chunk: int) -> AsyncIterator[bytes]:
-    """The bytes of each (path, start, end)."""
+    """The bytes of each (path, start, end). Only a read that needs the disk goes to a thread."""
     for path, start, end in files:
-        for at in range(start, end, _BATCH * chunk):
-            for data in await asyncio.to_thread(
-                _read, path, at, min(at + _BATCH * chunk, end), chunk
-            ):
-                yield data
+        for at in range(start, end, chunk):
+            size = min(chunk, end - at)
+            try:
+                data = _read_cached(path, at, size) or await asyncio.to_thread(
+                    _read, path, at, size
+                )
+            except OSError as error:
+                raise StorageError(f"Stored state is damaged: {path}: {error.strerror}.") from None
+            if len(data) < size:
+                raise StorageError(f"Stored state is damaged: {path} is cut short.")
+            yield data
+            await asyncio.sleep(0)  # a reader that never waits must not hold up the event loop
 
 
-def _read(path: Path, start: int, end: int, chunk: int) -> list[bytes]:
-    try:
-        with path.open("rb", buffering=0) as file:
-            pieces = [
-                os.pread(file.fileno(), min(chunk, end - at), at) for at in range(start, end, chunk)
-            ]
-    except OSError as error:
-        raise StorageError(f"Stored state is damaged: {path}: {error.strerror}.") from None
-    if sum(map(len, pieces)) < end - start:
-        raise StorageError(f"Stored state is damaged: {path} is cut short.")
-    return pieces
+def _read_cached(path: Path, at: int, size: int) -> bytes | None:
+    """A trip to a thread costs several times as much as copying a chunk from the page cache."""
+    with open(path, "rb", buffering=0) as file:
+        try:
+            for edge in (at, at + size - 1):
+                os.preadv(file.fileno(), [bytearray(1)], edge, os.RWF_NOWAIT)
+        except (OSError, AttributeError):  # it would wait, or the system cannot tell
+            return None
+        return os.pread(file.fileno(), size, at)
+
+
+def _read(path: Path, at: int, size: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, at)
 
 
 async def receive_files(
@@ -57,31 +71,19 @@ async def receive_files(
     to_keep: bool = False,
 ) -> None:
     """A bad file is reported at the end: a sender that is still writing would not hear why."""
-    damaged = []
+    damaged, spares = [], Spares(folder.path)
     for digest, start in wanted:
-        path, size, hasher, at = folder.partial(digest), blobs[digest].size, new_hash(), start
-        async for held in read_chunks([(path, 0, start)], CHUNK):
-            hasher.update(held)
+        path = folder.partial(digest)
         with storage_errors(folder.path):
-            while at < size:
-                batch, batch_start = list[bytes](), at
-                try:
-                    while at < size and len(batch) < _BATCH:
-                        data = await next_chunk()
-                        if not 0 < len(data) <= size - at:
-                            raise Corrupt(f"More bytes arrived for {digest} than were declared.")
-                        batch.append(data)
-                        at += len(data)
-                except Unreachable:
-                    await asyncio.to_thread(_write, path, batch_start, batch, hasher.update, False)
-                    raise
-                to_disk = to_keep and at == size
-                await asyncio.to_thread(_write, path, batch_start, batch, hasher.update, to_disk)
-            if hasher.hexdigest() == digest:
+            if not start and spares.take(blobs[digest].size, path):
+                folder.filled[digest] = 0
+            is_whole = await _receive_file(folder, blobs[digest], start, next_chunk, to_keep)
+            folder.filled.pop(digest, None)
+            if is_whole:
                 path.replace(folder.path / digest)
                 continue
             path.unlink()
-        if start:  # what was held may be what a power cut left
+        if start:  # what was held may be what a crash left
             raise Unreachable("A broken transfer has to start again.")
         damaged.append(digest)
     if damaged:
@@ -90,17 +92,47 @@ async def receive_files(
         )
 
 
-def _write(
-    path: Path, offset: int, batch: list[bytes], also: Callable[[bytes], object], to_disk: bool
-) -> None:
-    # Opened for each chunk, since a cancelled transfer cannot stop a thread that is writing.
-    with open(os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600), "wb") as file:
-        file.seek(offset)
-        file.writelines(batch)
+async def _receive_file(
+    folder: BlobFolder,
+    blob: Blob,
+    at: int,
+    next_chunk: Callable[[], Awaitable[bytes]],
+    to_keep: bool,
+) -> bool:
+    """Fill the partial file from `at` on, and say whether it then has the right hash."""
+    path, hasher = folder.partial(blob.digest), new_hash()
+    async for held in read_chunks([(path, 0, at)], CHUNK):
+        hasher.update(held)
+    while at < blob.size:
+        batch, start, due, broken = list[bytes](), at, time.monotonic() + _BATCH_SECONDS, None
+        try:
+            while at < blob.size and len(batch) < _BATCH and time.monotonic() < due:
+                data = await next_chunk()
+                if not 0 < len(data) <= blob.size - at:
+                    raise Corrupt(f"More bytes arrived for {blob.digest} than were declared.")
+                hasher.update(data)
+                batch.append(data)
+                at += len(data)
+        except Unreachable as error:
+            broken = error
+        await asyncio.to_thread(_write, path, start, batch, to_keep and at == blob.size)
+        folder.filled[blob.digest] = at
+        if broken:
+            raise broken
+    return hasher.hexdigest() == blob.digest
+
+
+def _write(path: Path, offset: int, batch: list[bytes], to_disk: bool) -> None:
+    # Opened for each batch, since a cancelled transfer cannot stop a thread that is writing.
+    descriptor = os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600)
+    try:
+        written = os.pwritev(descriptor, batch, offset)
+        if written < sum(map(len, batch)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if to_disk:
-            start_writeback(file.fileno())
-    for data in batch:
-        also(data)
+            start_writeback(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 async def is_sound(path: Path, blob: Blob) -> bool:
