@@ -254,8 +254,9 @@ class Heartbeat(Struct, array_like=True, frozen=True):
     task: TaskId | None = None
     finished: bool = False
     busy: bool = False
-    unsettled: list[RunId] = []
+    unsettled: list[RunId] = []  # only while it may have missed a settlement
     load: Load | None = None  # only every few seconds
+    number: Count = 0  # rises with each heartbeat of an instance
 
 
 class Orders(Struct, array_like=True, frozen=True):
@@ -268,6 +269,9 @@ class Orders(Struct, array_like=True, frozen=True):
     resend: bool = False
     settled: list[Settlement] = []
     answer: bool = False  # asks for a heartbeat at once
+    # The newest heartbeat heard, and a count of the orders sent to the site. The count starts again
+    # with the Director, but then the heartbeat is newer, so later orders always compare greater.
+    serial: tuple[int, int] = (0, 0)
 
     @property
     def time_to_quit(self) -> bool:

@@ -147,6 +147,9 @@ class DirectorCore:
         self, site: str, beat: Heartbeat, now: float, settled: list[Settlement] | None = None
     ) -> None:
         link = self._link(site)
+        if link.connected and beat.number < link.beat:
+            return  # overtaken
+        link.beat = beat.number
         is_new, link.connected, link.busy = not link.connected, True, beat.busy
         changed, link.stance = link.stance != beat.stance, beat.stance
         if is_new and (run := self.run_of(site)):
@@ -205,7 +208,8 @@ class DirectorCore:
     ) -> Orders:
         run = self.run_of(site)
         if run is None:
-            return Orders(self._idle_lost_after, settled=settled or [])
+            serial = self._link(site).next_serial()
+            return Orders(self._idle_lost_after, settled=settled or [], serial=serial)
         orders = run.orders(site, beat.task, beat.finished) if beat else run.orders(site)
         return replace(orders, settled=settled) if settled else orders
 

@@ -107,6 +107,9 @@ class EnvoyCore:
         self._worker_at: TaskId | None = None  # the task after which the worker's memory stands
         self._fetched = False
         self._early_failure: Failed | None = None
+        self._beats = 0
+        self._obeyed = (0, 0)  # the serial of the latest orders
+        self._ask_from = 0  # the heartbeat from which it asks what it has missed
         self._out: list[EnvoyCommand] = []
 
     def take_commands(self) -> list[EnvoyCommand]:
@@ -114,15 +117,25 @@ class EnvoyCore:
         return commands
 
     def heartbeat(self, first: bool = False) -> Heartbeat:
+        self._beats += 1
+        if first:  # orders from an earlier connection no longer count
+            self._obeyed, self._ask_from = (self._beats, 0), self._beats
+        unanswered = self._obeyed <= (self._ask_from, 0)
         return Heartbeat(
             self._instance,
             self.stance,
             self.task.id if self.task else None,
             finished=self._held_result() is not None,
-            unsettled=list(self.holdings) if first else [],
+            unsettled=list(self.holdings) if unanswered else [],
+            number=self._beats,
         )
 
     def ordered(self, orders: Orders) -> None:
+        if orders.serial <= self._obeyed:
+            return  # repeated or overtaken
+        if orders.serial[1] != self._obeyed[1] + 1:
+            self._ask_from = self._beats + 1  # later orders make up for all but a settlement
+        self._obeyed = orders.serial
         if orders.invitation != self.invitation:
             self._change_run(orders.invitation)
         if orders.answer:

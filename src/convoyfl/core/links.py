@@ -14,6 +14,12 @@ class Link:
     busy: bool = False
     stance: Stance | None = None
     run: str | None = None  # the run that has this site reserved
+    beat: int = 0  # the number of its newest heartbeat
+    orders_sent: int = 0
+
+    def next_serial(self) -> tuple[int, int]:
+        self.orders_sent += 1
+        return self.beat, self.orders_sent
 
     def answer(self, invitation: Invitation) -> str | None:
         return self.stance.answer if self.stance and self.stance.invitation == invitation else None

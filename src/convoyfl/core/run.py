@@ -465,7 +465,10 @@ class ActiveRun:
         task = self.task_of(site)
         details = None if task == known else self.task(site)
         resend = finished and task is not None and task == known
-        return Orders(self.state.rules.lost_after, self.state.invitation, task, details, resend)
+        state, serial = self.state, self.links[site].next_serial()
+        return Orders(
+            state.rules.lost_after, state.invitation, task, details, resend, serial=serial
+        )
 
     def send_orders(self, site: str) -> None:
         if self.links[site].connected:

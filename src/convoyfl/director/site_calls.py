@@ -65,10 +65,10 @@ class SiteCalls:
         self.versions[site] = exchange.caller.version
         log.info("connected", extra={"site": site})
 
-        def take(beat: Heartbeat, settled: list[Settlement] | None = None) -> None:
+        def take(beat: Heartbeat) -> None:
             if beat.load:
                 self.loads[site] = beat.load
-            self._core.heartbeat(site, beat, hub.now(), settled)
+            self._core.heartbeat(site, beat, hub.now(), self._settled(site, beat.unsettled))
             hub.act()
 
         async def listen() -> None:
@@ -86,7 +86,7 @@ class SiteCalls:
                     crashpoints.reach("director.after_send_task")
 
         try:
-            take(first, self._settled(site, first.unsettled))
+            take(first)
             await together(listen(), speak())
         finally:
             if self.sessions.get(site) is session:
