@@ -153,15 +153,18 @@ class EnvoyCore:
         was_willing, self.stance = self.is_willing(), stance
         self._out.append("beat")
         if not self.is_willing():
+            self._fetched = False
             self._stop_worker()
             self._out.append("stop_transfers")
         elif not was_willing:
             run = stance.invitation.run
-            holding = self.holdings.setdefault(run, Holding(run, stance.invitation.owner))
-            self._out.append(Keep(holding))
+            # Not kept again: if that failed, it would take back a result that may have counted.
+            if run not in self.holdings:
+                self.holdings[run] = Holding(run, stance.invitation.owner)
+                self._out.append(Keep(self.holdings[run]))
             if self.task:
                 self._begin(self.task)
-            elif not holding.states and not stance.reason:
+            elif not self.holdings[run].states and not stance.reason:
                 self._start_worker(None, None)  # it loads while the aggregator's `start` runs
 
     def fetched(self, task: TaskId, failed: Failed | None = None) -> None:
