@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA_TOOLS := kubernetes-helm=4.2 kubernetes-server=1.34 etcd=3.4 prometheus=2.34
 
-.PHONY: test lint tools demo bench chaos format
+.PHONY: test lint tools demo bench chaos simulate format
 
 test: lint tools
 	$(BIN)/pytest -n 2 $(ARGS)
@@ -30,6 +30,9 @@ bench: .venv/installed
 
 chaos: .venv/installed
 	cd tests && ../$(BIN)/python chaos.py $(ARGS)
+
+simulate: .venv/installed
+	cd tests && ../$(BIN)/python -m simulation $(ARGS)
 
 # The demo has an environment of its own, so that it does not wait for torch and the test tools.
 demo: .venv-demo/installed

@@ -4,8 +4,8 @@ import inspect
 import textwrap
 
 import pytest
-from simulation import world
-from simulation.histories import play_all
+from simulation.director import Director
+from simulation.histories import play_all, reorders
 
 from convoyfl.core.director import DirectorCore
 from convoyfl.core.envoy import EnvoyCore
@@ -18,7 +18,7 @@ BUGS = {
     "a result is delivered without being kept": (
         *(EnvoyCore, "_hold", "[Keep(holding), Deliver(result)]", "[Deliver(result)]"),
     ),
-    "orders go out before the commit": (world.Director, "act", "if actions:", "if False:"),
+    "orders go out before the commit": (Director, "act", "if actions and", "if False and"),
     "a join runs below its minimum": (
         *(ActiveRun, "_review_round", "if self.reported >= needed and", "if self.reported and"),
     ),
@@ -39,17 +39,47 @@ BUGS = {
     "an ended run's worker is left running": (
         *(EnvoyCore, "_change_run", "self._stop_worker()", "pass"),
     ),
+    "a resume joins results from before its update": (
+        *(DirectorCore, "resume", "if request.update or (redo and state.round):", "if False:"),
+    ),
+    "a resume throws away the results that it has": (
+        *(DirectorCore, "resume", "p if p.result else Part(fresh)", "Part(fresh)"),
+    ),
+    "a stop is not saved": (ActiveRun, "end", "self._save()", "pass"),
+    "a site works before its operator agrees": (
+        *(EnvoyCore, "reviewed", "if not self.is_willing():", "if False:"),
+    ),
+}
+
+REORDERING_BUGS = {
+    "overtaken orders are obeyed": (
+        *(EnvoyCore, "ordered", "orders.serial <= self._obeyed", "False"),
+    ),
+    "a settlement that went missing is never asked for": (
+        *(EnvoyCore, "ordered", "self._ask_from = self._beats + 1", "pass"),
+    ),
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_the_simulation_catches(bug, monkeypatch):
-    owner, method, right, wrong = BUGS[bug]
+def plant(monkeypatch, owner, method, right, wrong):
     function = getattr(owner, method)
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(right) == 1, "the code has changed: plant this bug anew"
     scope = {}
     exec(source.replace(right, wrong), function.__globals__, scope)
     monkeypatch.setattr(owner, method, scope[method])
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_simulation_catches(bug, monkeypatch):
+    plant(monkeypatch, *BUGS[bug])
     with pytest.raises(AssertionError):
-        play_all(range(1500))
+        play_all(range(3000))
+
+
+@pytest.mark.parametrize("bug", REORDERING_BUGS)
+def test_only_histories_that_reorder_catch(bug, monkeypatch):
+    plant(monkeypatch, *REORDERING_BUGS[bug])
+    play_all(seed for seed in range(1000) if not reorders(seed))
+    with pytest.raises(AssertionError):
+        play_all(filter(reorders, range(3000)))

@@ -3,7 +3,6 @@
 import math
 
 import pytest
-from simulation.histories import play_all
 from simulation.world import CRASHED, RAISED, World
 
 from convoyfl import CutoffTimePolicy, PercentagePolicy, Policy, limits
@@ -95,7 +94,7 @@ def test_a_site_back_within_lost_after_loses_nothing_whenever_it_left(phase):
     world.envoys["b"].is_cut = True
     world.advance(29.9)
     world.envoys["b"].is_cut = False
-    world.envoys["b"]._beat()
+    world.envoys["b"].beat()
     ends_at(world)
     assert world.failures("r") == [] and len(world.envoys["b"].started) == 1
 
@@ -257,8 +256,3 @@ def test_a_pause_does_not_move_the_directors_clock():
 def test_a_nonsense_policy_is_refused_when_it_is_made(make):
     with pytest.raises(ValueError, match="must"):
         make()
-
-
-def test_the_promises_hold_through_random_histories():
-    play_all(range(1500))
-    play_all(range(1), sites=100)

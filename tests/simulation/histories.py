@@ -1,170 +1,288 @@
-"""Random histories of faults, checked against the promises.
+"""Random histories of faults. A seed alone determines one."""
 
-python -m simulation.histories FIRST_SEED COUNT      (from the tests folder)
-"""
+from collections import Counter
+from contextlib import suppress
 
-import sys
+from convoyfl.core.waits import describe
+from convoyfl.errors import AGGREGATOR, Failure
+from convoyfl.jobs import Failed
+from convoyfl.messages import ENDED, Experiment, Rules
+from simulation.world import BUNDLE, CRASHED, RAISED, World
 
-from convoyfl.core import quorum
-from convoyfl.messages import ENDED, TaskId
-from simulation.world import CRASHED, RAISED, World, unpacked
+NO_ROOM = Failed("storage", None, "No space left on device")
+FORBIDDEN = Failed("policy", "train", "A private attribute would leave the site.")
+ANSWERS = [("willing", "")] * 3 + [("deciding", "ask"), ("refused", "no"), ("willing", "unfit")]
 
 
-class Invariants:
-    def __init__(self, world):
-        self.world = world
-        self.inputs = {}
+def sites_for(seed):
+    """A history costs in proportion to its sites, so large ones are rare."""
+    if seed % 50_000 == 49_999:
+        return 1000
+    if seed % 10_000 == 4_999:
+        return 100 + seed // 10_000 * 37 % 400
+    if seed % 250 == 249:
+        return 10 + seed // 250 % 40
+    return (1, 2, 2, 3, 3, 4, 5)[seed % 7]
 
-    def committed(self, before, after):
-        if before is None:
+
+def reorders(seed):
+    return seed % 11 < 5
+
+
+class History:
+    """Faults for a while, then calm, in which every run must be able to finish."""
+
+    def __init__(self, seed):
+        self.names = [f"s{n}" for n in range(sites_for(seed))]
+        self.world = world = World(self.names, seed, tick=2)
+        world.network.is_orderly = not reorders(seed)
+        self.director, self.envoys = world.director, list(world.envoys.values())
+        self.draw = world.random.random
+        self.runs, self.faults = [], 0
+
+    def pick(self, options):
+        return options[int(self.draw() * len(options))]
+
+    def up_to(self, most):
+        return 1 + int(self.draw() * most)
+
+    def play(self):
+        self._begin_trouble()
+        for _ in range(self.pick([1, 1, 2, 2, 3])):
+            self.submit()
+        # Some bugs need one fault again and again, which an even mix would seldom bring.
+        faults = self.pick([FAULTS, [self.pick(FAULTS) for _ in range(3)]])
+        for _ in range(self.up_to(22) - 1):
+            self.world.advance(self.pick([0.05, 0.05, 0.5, 0.5, 2, 2, 8]) * self.draw())
+            if self.director.core is None and self.draw() < 0.7:
+                self.director.start()
+            self._strike(self.pick(faults))
+        self._end_trouble()
+        self._finish_runs()
+        self._check_that_all_wait()
+
+    def _begin_trouble(self):
+        world, network, draw, pick = self.world, self.world.network, self.draw, self.pick
+        network.repeats = pick([0, 0.1])
+        scales = [0.001, 0.01, 0.1, 1] * 4 + ([] if network.is_orderly else [3, 6])
+        network.delays = [scale * draw() for scale in scales]
+        network.losses = 0 if network.is_orderly else pick([0, 0.05, 0.2])
+        crowd = len(self.names)
+        trouble = [None] * (20 * crowd) + [RAISED, CRASHED, CRASHED] * 3 + [FORBIDDEN]
+        steps = [None] * 40 + [RAISED, CRASHED, CRASHED, NO_ROOM]
+        mishaps = pick([0, 0, 0.2]) / crowd
+        world.outcome = lambda site, task: (pick([0.3, 1, 3]) * draw(), pick(trouble))
+        world.step_outcome = lambda run: (draw() / 2, pick(steps))
+        world.mishap = lambda: NO_ROOM if draw() < mishaps else None
+        for envoy in self.envoys:
+            if draw() < 0.3 / crowd:
+                envoy.decide(*pick(ANSWERS))
+
+    def _some_sites(self):
+        return [name for name in self.names if self.draw() < 0.8] or self.names
+
+    def _rules(self, sites):
+        pick, draw, most = self.pick, self.draw, len(sites) + 1
+        rules = {
+            "lost_after": pick([5, 10, 30, 30, 30, 30]),
+            "quorum_timeout": pick([3, 20, 1000]),
+            "start_timeout": pick([8, 20, 1000]),
+            "retries": pick([0, 1, 2]),
+            "max_failures": pick([1, 2, 3]),
+            "stop_on_error": draw() < 0.1,
+            "min_collaborators": pick([None, self.up_to(most)]),
+        }
+        stragglers = pick([None, ("cutoff", 0.2 + 3 * draw()), ("fraction", draw())])
+        if stragglers:
+            rules |= {stragglers[0]: stragglers[1], "minimum_reporting": self.up_to(most)}
+        return rules
+
+    def _strike(self, fault):
+        run = self.pick(self.runs)
+        if fault in NEED_DIRECTOR and not (self.director.core and run in self.director.disk):
             return
-        joins, earlier = unpacked(after.checkpoint), unpacked(before.checkpoint)
-        assert joins[: len(earlier)] == earlier, "a finished round was lost or changed"
-        assert len(joins) == after.joined, "a round was counted twice, or not at all"
-        if before.status in ENDED and after.generation == before.generation:
-            assert after.status == before.status, "an ended run came back without a resume"
-        assert before.status != "completed" or after.status == "completed"
+        # In a crowd a fault hits several sites, or it would hardly ever matter to a round.
+        crowd = 0 if fault in NEED_DIRECTOR else int(self.draw() ** 3 * (len(self.envoys) // 6))
+        for _ in range(1 + crowd):
+            self.faults += bool(fault(self, run, self.pick(self.envoys)))
+        if core := self.director.core:
+            for state in (*core.queue, *(each.state for each in core.active.values())):
+                assert describe(core, state, self.world.now).waits, "a run waits without a word"
 
-    def joining(self, state, job):
-        stored = self.world.director.stored(state.id)
-        assert stored.round and stored.round.closed, "a join began before its inputs were committed"
-        sites = [each.site for each in job.inputs]
-        assert len(sites) >= quorum.minimum(state.rules, len(state.sites)), (
-            "joined below the minimum"
-        )
-        assert len(sites) >= min(state.rules.min_collaborators or 1, len(state.sites))
-        assert set(self.world.required[state.id]) <= set(sites), "joined without a required site"
-        assert sorted([*sites, *job.absent]) == sorted(state.sites), "a site is unaccounted for"
-        given = {each.site: unpacked(each.state) for each in job.inputs}
-        key = state.id, state.generation, state.joined
-        assert self.inputs.setdefault(key, given) == given, "a repeated join got other inputs"
-        for site, (*history, last) in given.items():
-            assert TaskId(*last) == stored.round.parts[site].task, "a stale result was counted"
-            assert last[2] == state.joined + 1, "a result entered another round"
-            assert history == self._counted(stored, site), "a site drifted from what was counted"
+    # Faults. Each returns whether it found something to hit.
 
-    def running(self, envoy, task, history):
-        stored = self.world.director.stored(task.id.run)
-        assert stored.joined >= task.id.round - 1, (
-            "a task began before its checkpoint was committed"
-        )
-        if stored.joined == task.id.round - 1:
-            assert history == self._counted(stored, envoy.name), "a site started from a wrong state"
-
-    @staticmethod
-    def _counted(state, site):
-        return [join[site][-1] for join in unpacked(state.checkpoint) if site in join]
-
-
-def random_rules(random, sites):
-    rules = {
-        "lost_after": random.choice([10, 30]),
-        "quorum_timeout": random.choice([20, 1000]),
-        "start_timeout": random.choice([20, 1000]),
-        "retries": random.randint(0, 2),
-        "max_failures": random.randint(1, 3),
-        "stop_on_error": random.random() < 0.1,
-        "min_collaborators": random.choice([None, random.randint(1, sites)]),
-    }
-    stragglers = random.choice(
-        [{}, {"cutoff": random.uniform(0.5, 4)}, {"fraction": random.random()}]
-    )
-    return (
-        rules | stragglers | ({"minimum_reporting": random.randint(1, sites)} if stragglers else {})
-    )
-
-
-def play(seed, sites=None):
-    """One history: faults for a while, then calm, in which every run must be able to finish."""
-    world = World([f"s{n}" for n in range(sites or 1 + seed % 5)], seed, tick=1)
-    random, director, names = world.random, world.director, list(world.envoys)
-    world.watcher, world.repeats = Invariants(world), 0.1
-    world.latency = lambda: random.choice([0.001, 0.01, 0.1, 1]) * random.random()
-    trouble = [None] * (5 * len(names)) + [RAISED, CRASHED]
-    world.outcome = lambda site, task: (random.expovariate(1), random.choice(trouble))
-    world.step_outcome = lambda run: (
-        random.random(),
-        random.choice([None] * 20 + [RAISED, CRASHED]),
-    )
-    runs = [f"r{n}" for n in range(random.randint(1, 3))]
-    for run in runs:
-        chosen = random.sample(names, random.randint(-(-len(names) // 2), len(names)))
-        required = random.choice([[], [], chosen[:1], chosen])
-        world.submit(
-            run, chosen, random.randint(1, 4), required, **random_rules(random, len(chosen))
-        )
-    for _ in range(random.randint(0, 16)):
-        world.advance(random.choice([0.05, 0.5, 2, 10]) * random.random())
-        strike(world, random.choice(runs), world.envoys[random.choice(names)])
-
-    world.outcome, world.step_outcome = lambda site, task: (0.5, None), lambda run: (0.1, None)
-    for process in (director, *world.envoys.values()):
-        process.is_cut = False
+    def _crash(self, process):
         if process.core is None:
             process.start()
-
-    def idle():
-        return not (director.core.active or director.core.queue)
-
-    assert idle() or world.advance(600, idle), "a run hung after the faults had ceased"
-    world.advance(6)  # for the last failures that are still under way
-    for run in runs:
-        if world.state(run).status != "completed":
-            director.resume(run)
-    assert idle() or world.advance(600, idle), "a resumed run hung"
-    world.advance(8)
-    for run in runs:
-        assert world.state(run).status == "completed", world.state(run).failure
-        assert len(world.joins(run)) == world.rounds[run]
-    assert not director.workers, "an Aggregator was left running"
-    for envoy in world.envoys.values():
-        assert envoy.worker is None and envoy.core.invitation is None, "a site is not waiting"
-        assert not envoy.core.holdings, "a site keeps what only a finished run needed"
-    assert all(kind != "storage" for run in runs for _, kind, _ in world.failures(run)), (
-        "lost state"
-    )
-
-
-def strike(world, run, envoy):
-    random, director = world.random, world.director
-    fault = random.choice(["director", "envoy", "cut", "reset", "user", "user", "skip"])
-    if director.core is None and random.random() < 0.7:
-        director.start()
-    if fault in ("director", "envoy"):
-        process = director if fault == "director" else envoy
-        if process.core:
-            process.crash()
-        if random.random() < 0.7:
+            return False
+        if self.draw() < 0.4:
+            process.is_doomed = True
+            return True
+        process.crash()
+        if self.draw() < 0.7:
             process.start()
-    elif fault == "cut":
+        return True
+
+    def crash_director(self, run, envoy):
+        return self._crash(self.director)
+
+    def crash_envoy(self, run, envoy):
+        return self._crash(envoy)
+
+    def crash_worker(self, run, envoy):
+        found = bool(envoy.worker)
+        envoy.worker_died(CRASHED)
+        return found
+
+    def crash_aggregator(self, run, envoy):
+        if found := run in self.director.workers:
+            self.director.replied(run, CRASHED)
+        return found
+
+    def fill_disk(self, run, envoy):
+        if state := self.director.core.find(run):
+            failure = Failure(AGGREGATOR, "storage", None, state.current_round, NO_ROOM.text)
+            self.director.core.fail(run, failure, self.world.now)
+            self.director.act()
+        return state
+
+    def cut(self, run, envoy):
         envoy.is_cut = not envoy.is_cut
-    elif fault == "reset" and envoy.connection:
-        envoy.connection.close()
-    elif fault == "user" and director.core:
-        if director.core.find(run):
-            director.stop(run)
-        if world.state(run).status != "completed" and random.random() < 0.8:
-            director.resume(run, redo=random.random() < 0.4)
-    elif fault == "skip" and director.core:
-        try:
-            director.core.skip(run, envoy.name, "user", world.now)
-        except ValueError:
+        return envoy.is_cut
+
+    def reset(self, run, envoy):
+        if found := envoy.core and envoy.connection:
+            envoy.connection.close(noticed=self.draw() < 0.5)
+            if self.draw() < 0.5:
+                envoy.beat()
+        return found
+
+    def change_mind(self, run, envoy):
+        before = envoy.answer
+        envoy.decide(*self.pick(ANSWERS))
+        return envoy.answer != before
+
+    def skip(self, run, envoy):
+        with suppress(ValueError):
+            self.director.skip(run, envoy.name)
+            return True
+        return False
+
+    def submit(self, run=None, envoy=None):
+        if len(self.runs) == 4:
             return
-        director.act()
+        pick, sites, run = self.pick, self._some_sites(), f"r{len(self.runs)}"
+        self.runs.append(run)
+        flow = pick([1, 2, 3, 4]), pick([[], [], sites[:1], sites]), *pick(SHAPES)
+        self.world.submit(run, sites, *flow, **self._rules(sites))
+
+    def stop_and_resume(self, run, envoy):
+        director, draw = self.director, self.draw
+        if stopped := director.core.find(run):
+            director.stop(run)
+        if director.core is None or draw() < 0.2:
+            return stopped
+        state = director.stored(run)
+        if state.status == "completed":
+            return False
+        changes = {"redo": draw() < 0.2}
+        if draw() < 0.2:
+            changes["update"] = self.world.pack(draw())
+        if draw() < 0.4:
+            sites = self._some_sites() if draw() < 0.4 else state.sites
+            code = state.site_code + self.pick(["", "", "", "'"])
+            changes["experiment"] = Experiment(BUNDLE, sites, Rules(**self._rules(sites)), code)
+        director.resume(run, **changes)
+        return True
+
+    def delete(self, run, envoy):
+        if found := not self.director.core.find(run):
+            self.director.delete(run)
+        return found
+
+    # Calm
+
+    def _end_trouble(self):
+        world, network = self.world, self.world.network
+        world.outcome, world.step_outcome = lambda site, task: (0.2, None), lambda run: (0.1, None)
+        world.mishap, network.losses, network.repeats = lambda: None, 0, 0
+        network.delays = [delay for delay in network.delays if delay < 0.1]
+        for process in (self.director, *self.envoys):
+            process.is_doomed = process.is_cut = False
+            process.revive()
+        for envoy in self.envoys:
+            if envoy.answer != ANSWERS[0]:
+                envoy.decide(*ANSWERS[0])
+
+    def _until(self, done, problem):
+        deadline = self.world.now + 300
+        while not done():
+            assert self.world.now < deadline, problem
+            self.world.advance(0.5)
+
+    def _is_idle(self):
+        return not (self.director.core.active or self.director.core.queue)
+
+    def _outlast_late_messages(self):
+        self.world.advance(max(self.world.network.quiet_at - self.world.now, 0))
+
+    def _finish_runs(self):
+        director, facts = self.director, self.world.invariants.runs
+        self._until(self._is_idle, "a run hung after the faults had ceased")
+        self._outlast_late_messages()
+        if unfinished := [run for run in director.disk if facts[run].status != "completed"]:
+            assert all(facts[run].status in ENDED for run in unfinished), "a run was forgotten"
+            for envoy in self.envoys:
+                envoy.beat()
+            self._outlast_late_messages()
+            for run in unfinished:
+                director.resume(run)
+            self._until(self._is_idle, "a resumed run hung")
+        for run in director.disk:
+            assert facts[run].status == "completed", director.stored(run).failure
+            assert len(facts[run].joins) == self.world.flows[run].rounds
+
+    def _check_that_all_wait(self):
+        assert not self.director.workers, "an Aggregator was left running"
+        self._outlast_late_messages()
+        self._until(
+            lambda: not any(e.worker or e.core.invitation or e.core.holdings for e in self.envoys),
+            "a site is not waiting, or keeps what only a finished run needed",
+        )
 
 
-def play_all(seeds, sites=None):
+SHAPES = [(False, False), (False, False), (True, False), (False, True)]
+NEED_DIRECTOR = {
+    History.stop_and_resume: 10,
+    History.skip: 3,
+    History.crash_aggregator: 2,
+    History.fill_disk: 1,
+    History.submit: 1,
+    History.delete: 1,
+}
+NEED_NOTHING = {
+    History.crash_envoy: 6,
+    History.cut: 5,
+    History.reset: 4,
+    History.change_mind: 4,
+    History.crash_worker: 2,
+}
+FAULTS = [*Counter(NEED_DIRECTOR | NEED_NOTHING).elements(), *[History.crash_director] * 6]
+
+
+def play_all(seeds):
+    """Returns counts of what happened. A failure says how to replay it."""
+    counts = Counter()
     for seed in seeds:
         try:
-            play(seed, sites)
+            history = History(seed)
+            history.play()
         except Exception as error:
-            error.add_note(
-                f"To replay, in tests/: python -m simulation.histories {seed} 1 {sites or ''}"
-            )
+            error.add_note(f'To replay: make simulate ARGS="{seed} 1"')
             raise
-
-
-if __name__ == "__main__":
-    first, count, *sites = map(int, sys.argv[1:])
-    play_all(range(first, first + count), *sites)
-    print(f"{count} histories passed")
+        counts["histories"] += 1
+        counts["with reordering"] += reorders(seed)
+        counts["events"] += history.world.events
+        counts["faults"] += history.faults
+        counts["runs"] += len(history.world.invariants.runs)
+    return counts

@@ -1,0 +1,151 @@
+"""The promises, checked at every event that could break one: a commit, a step or a task.
+
+They are judged by a record of their own, which grows with each commit. So no check has to decode
+a journal, or to go through all the sites when one of them reports.
+"""
+
+import math
+
+from convoyfl.messages import ENDED
+
+
+class Facts:
+    """What the Director has committed of a run."""
+
+    def __init__(self):
+        self.status, self.generation, self.sites = "queued", 1, []
+        self.joins, self.updates = (), ()
+        self.counted = {}  # site -> its last work that a join counted
+        self.accepted = {}  # site -> its work for the round that is not yet joined
+        self.closed = False
+        self.inputs = None  # of this generation's first try at the join
+        self.asked = None  # by the latest resume: its update, and whether the round runs again
+        self.is_deleted = False
+
+
+class Invariants:
+    def __init__(self, world):
+        self.world = world
+        self.runs = {}
+        self._on_disk = {}  # (site, run) -> the states that would survive the site's crash
+
+    def generation(self, run):
+        return self.runs[run].generation
+
+    # Users
+
+    def acknowledged(self, run, **promised):
+        for name, value in promised.items():
+            assert getattr(self.runs.get(run), name, None) == value, "a user's request was lost"
+
+    def resuming(self, state, request):
+        new, kind = request.experiment, state.failure and state.failure.kind
+        redo = request.redo or request.update or kind in ("storage", "policy")
+        redo = redo or (new and (new.sites, new.site_code) != (state.sites, state.site_code))
+        self.runs[state.id].asked = request.update, redo
+
+    def deleted(self, run):
+        self.runs[run].is_deleted = True
+
+    # The Director
+
+    def committed(self, states, records):
+        started = []
+        for run, state in states.items():
+            if run not in self.runs:
+                self.runs[run] = Facts()
+            facts = self.runs[run]
+            if state.generation != facts.generation:
+                self._resumed(facts, state)
+            elif facts.status in ENDED:
+                assert state.status == facts.status, "an ended run came back without a resume"
+            if state.status == "running" != facts.status:
+                started.append(facts)
+            memory = self.world.unpack(state.checkpoint)
+            assert len(memory.joins) == state.joined, "a round was counted twice, or not at all"
+            if memory.joins is not facts.joins:
+                self._joined(facts, state, memory.joins)
+            updates = (*memory.updates, *map(self.world.unpack, state.updates))
+            assert updates == facts.updates, "an update was lost, or applied twice"
+            facts.status, facts.sites = state.status, state.sites
+            facts.closed = bool(state.round and state.round.closed)
+        for record in records:
+            if record.event.kind == "reported":
+                assert record.run in states, "a result was accepted and not saved"
+                self._accepted(states[record.run], record.event.site)
+            elif failure := record.event.failure:
+                assert "lacks its own state" not in failure.error_traceback, "a site lost its base"
+        for facts in started:
+            others = (f for f in self.runs.values() if f.status == "running" and f is not facts)
+            assert all(set(f.sites).isdisjoint(facts.sites) for f in others), "a site has two runs"
+
+    def _resumed(self, facts, state):
+        assert facts.status in ("failed", "stopped"), "a run was resumed that had no need"
+        assert state.generation == facts.generation + 1
+        (update, redo), facts.generation, facts.inputs = facts.asked, state.generation, None
+        if update:
+            facts.updates += (self.world.unpack(update),)
+        if redo:
+            facts.accepted = {}
+
+    def _accepted(self, state, site):
+        facts, part = self.runs[state.id], state.round.parts[site]
+        work = self.world.unpack(part.result.state)
+        assert site not in facts.accepted, "a site's result was accepted twice"
+        assert work.task == part.task, "a stale result was accepted"
+        assert work.task.attempt <= state.rules.retries + 1, "a task was tried too often"
+        assert work.before is facts.counted.get(site), "a site drifted from what was counted"
+        facts.accepted[site] = work
+        self._require_on_disk(site, state.id, work)
+
+    def _joined(self, facts, state, joins):
+        assert joins[:-1] == facts.joins, "a finished round was lost or changed"
+        assert joins[-1] == facts.accepted, "a join counted other results than were accepted"
+        facts.counted |= facts.accepted
+        facts.joins, facts.accepted, facts.inputs = joins, {}, None
+        for site, member in state.members.items():
+            work = facts.counted.get(site)
+            assert member.base == (work and work.task), "a base is not the last counted task"
+
+    def stepping(self, state, job):
+        facts, rules = self.runs[state.id], state.rules
+        assert state.tries <= rules.retries, "a step was tried too often"
+        if job.inputs is None:
+            assert job.revise or not job.cursor.foreach, "a round was passed over"
+            return
+        assert facts.closed, "a join began before its inputs were committed"
+        given, parts = {e.site: self.world.unpack(e.state) for e in job.inputs}, state.round.parts
+        assert len(given) == len(job.inputs), "a result was counted twice"
+        assert given == facts.accepted, "an accepted result was lost, or a discarded one joined"
+        least = rules.min_collaborators or rules.minimum_reporting or math.ceil(len(parts) / 2)
+        assert len(given) >= min(least, len(parts)), "joined below the minimum"
+        required = self.world.flows[state.id].required
+        assert required.isdisjoint(job.absent), "joined without a required site"
+        assert sorted([*given, *job.absent]) == sorted(parts), "a site is unaccounted for"
+        assert set(parts) <= set(state.sites), "a site outside the run was asked"
+        assert facts.inputs in (None, (given, job.absent)), "a repeated join got other inputs"
+        facts.inputs = given, job.absent
+        sent = len(facts.joins), facts.updates, state.site_code
+        assert all(w.given == sent for w in given.values()), "a result entered another round"
+
+    # Sites
+
+    def running(self, envoy, task, work):
+        facts = self.runs[task.run]
+        assert envoy.core.is_willing(), "a site ran a task that it had not agreed to"
+        is_committed = facts.generation >= task.generation and len(facts.joins) >= task.round - 1
+        assert is_committed, "a task began before its checkpoint was committed"
+        if len(facts.joins) == task.round - 1:
+            assert work is facts.counted.get(envoy.name), "a site started from a wrong state"
+
+    def kept(self, site, holding):
+        facts, unpack = self.runs[holding.run], self.world.unpack
+        self._on_disk[site, holding.run] = [unpack(own.graph) for _, own in holding.states]
+        if not facts.is_deleted:
+            assert not holding.settled or facts.status == "completed", "a live run was settled"
+            for work in (facts.counted.get(site), facts.accepted.get(site)):
+                if work:
+                    self._require_on_disk(site, holding.run, work)
+
+    def _require_on_disk(self, site, run, work):
+        assert work in self._on_disk.get((site, run), ()), "a site could lose a state that counts"

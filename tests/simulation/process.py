@@ -1,0 +1,30 @@
+"""What the simulated Director and Envoys have in common."""
+
+from simulation.network import ALWAYS
+
+
+class Process:
+    """Only `disk` outlives a crash. Whatever it had planned dies with it."""
+
+    def __init__(self, world):
+        self.world, self.disk = world, {}
+        self.is_doomed = False  # to crash between two effects of one decision
+        self.start()
+
+    def start(self):
+        raise NotImplementedError
+
+    def crash(self):
+        self.life.clear()
+        self.core, self.is_doomed = None, False
+
+    def revive(self):
+        if self.core is None:
+            self.start()
+
+    def meets_doom(self):
+        if self.world.random.random() < 0.7:
+            return False
+        self.crash()
+        self.world.after(self.world.delay(), ALWAYS, self.revive)
+        return True

@@ -1,0 +1,68 @@
+"""The promises through random histories, and the faults that those have found."""
+
+from simulation.histories import NO_ROOM, play_all, sites_for
+from simulation.world import World
+
+from convoyfl.core.director import DirectorCore
+from convoyfl.core.envoy import EnvoyCore
+from convoyfl.messages import Heartbeat, Stance
+
+
+def test_the_promises_hold_through_random_histories():
+    play_all(range(3000))
+
+
+def test_the_promises_hold_with_a_thousand_sites():
+    assert sites_for(seed := 49_999) == 1000
+    assert play_all([seed])["events"] > 50_000
+
+
+def test_a_seed_determines_its_history():
+    assert play_all(range(100)) == play_all(reversed(range(100)))
+
+
+def test_a_restarted_directors_orders_outrank_those_of_its_earlier_self():
+    world, envoy = World("a"), EnvoyCore("a", "instance", [])
+    world.submit("r")
+    earlier, later = world.director.core, DirectorCore(0)
+    earlier.heartbeat("a", envoy.heartbeat(first=True), 0)
+    late = [earlier.orders("a") for _ in range(9)][-1]
+    later.heartbeat("a", envoy.heartbeat(first=True), 0)
+    envoy.ordered(later.orders("a"))
+    envoy.ordered(late)
+    assert late.invitation and envoy.invitation is None
+
+
+def test_an_overtaken_heartbeat_is_ignored():
+    director = DirectorCore(0)
+    director.heartbeat("a", Heartbeat("instance", busy=False, number=2), 0)
+    director.heartbeat("a", Heartbeat("instance", busy=True, number=1), 0)
+    assert not director.links["a"].busy
+
+
+def test_a_full_disk_does_not_cost_a_site_the_result_that_it_had_already_kept():
+    world = World("a")
+    site = world.envoys["a"]
+    world.submit("r", rounds=2)
+    world.advance(9, lambda: "r" in site.core.holdings and site.core.holdings["r"].result)
+    world.mishap = lambda: NO_ROOM
+    site.core.reviewed(Stance(site.core.invitation, "deciding"))
+    site.decide("willing")
+    world.advance(0.001)
+    world.mishap = lambda: None
+    world.advance(9)
+    assert world.joins("r") == ["a", "a"]
+
+
+def test_a_site_that_withdraws_and_agrees_again_runs_its_task_once():
+    world = World("a")
+    site = world.envoys["a"]
+    world.submit("r")
+    world.advance(9, lambda: site.started)
+    core, task, invitation = site.core, site.core.task.id, site.core.invitation
+    core.reviewed(Stance(invitation, "deciding"))
+    core.reviewed(Stance(invitation, "willing"))
+    core.worker_ready()
+    assert core.worker == "idle", "the download that is under way would start it again"
+    core.fetched(task)
+    assert core.worker == "busy"
