@@ -9,26 +9,28 @@ from simulation.histories import play_all, reorders
 
 from convoyfl.core.director import DirectorCore
 from convoyfl.core.envoy import EnvoyCore
+from convoyfl.core.rounds import Rounds
 from convoyfl.core.run import ActiveRun
+from convoyfl.core.scribe import Scribe
 
 BUGS = {
     "a stale attempt is accepted": (
-        *(ActiveRun, "result", "self.task_of(site) != result.task", "self.task_of(site) is None"),
+        *(ActiveRun, "result", "task_of(site) != result.task", "task_of(site) is None"),
     ),
     "a result is delivered without being kept": (
         *(EnvoyCore, "_hold", "[Keep(holding), Deliver(result)]", "[Deliver(result)]"),
     ),
     "orders go out before the commit": (Director, "act", "if actions and", "if False and"),
     "a join runs below its minimum": (
-        *(ActiveRun, "_review_round", "if self.reported >= needed and", "if self.reported and"),
+        *(Rounds, "review", "if self._reported >= needed and", "if self._reported and"),
     ),
-    "a required site is left behind": (ActiveRun, "_review_round", " and not missing:", ":"),
+    "a required site is left behind": (Rounds, "review", " and not missing:", ":"),
     "a site goes on from a task that was not counted": (
         *(EnvoyCore, "_begin", " or self._worker_at != task.base", ""),
     ),
     "a site's base advances before the join": (
-        *(ActiveRun, "result", "self.reported += 1"),
-        "self.reported += 1; self.state.members[site].base = result.task",
+        *(Rounds, "take", "self._reported += 1"),
+        "self._reported += 1; self._state.members[site].base = result.task",
     ),
     "a site drops its base when it takes a task": (
         *(EnvoyCore, "_begin", "holding.states = base", "holding.states = []"),
@@ -45,7 +47,7 @@ BUGS = {
     "a resume throws away the results that it has": (
         *(DirectorCore, "resume", "p if p.result else Part(fresh)", "Part(fresh)"),
     ),
-    "a stop is not saved": (ActiveRun, "end", "self._save()", "pass"),
+    "a stop is not saved": (Scribe, "end", "self.save()", "pass"),
     "a site works before its operator agrees": (
         *(EnvoyCore, "reviewed", "if not self.is_willing():", "if False:"),
     ),

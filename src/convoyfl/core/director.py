@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from convoyfl.core import quorum
 from convoyfl.core.links import Link
 from convoyfl.core.run import ActiveRun
+from convoyfl.core.scribe import Scribe
 from convoyfl.core.state import Command, Member, Part, Record, RunState, Save, Send
 from convoyfl.errors import Failure
 from convoyfl.jobs import Failed, StepDone
@@ -192,8 +193,7 @@ class DirectorCore:
                 if run := self.run_of(site):
                     run.availability_changed(site, now)
         for run in self.active.values():
-            run.review(now)
-            run.point_out_slow_sites(now)
+            run.tick(now)
         self._settle(now)
 
     # Reserving sites
@@ -210,18 +210,18 @@ class DirectorCore:
         if run is None:
             serial = self._link(site).next_serial()
             return Orders(self._idle_lost_after, settled=settled or [], serial=serial)
-        orders = run.orders(site, beat.task, beat.finished) if beat else run.orders(site)
+        orders = run.scribe.orders(site, beat.task if beat else None, bool(beat and beat.finished))
         return replace(orders, settled=settled) if settled else orders
 
     def _end(self, run: str, failure: Failure | None, text: str, now: float) -> None:
         state = self.find(run)
         if state is None:
             return
-        active = self.active.get(run) or ActiveRun(state, self.links, self._out, now)
+        scribe = Scribe(state, self.links, self._out)
         if failure:
-            active.fail(failure)
+            scribe.fail(failure)
         else:
-            active.end("stopped", text=text)
+            scribe.end("stopped", text=text)
         self.queue = [each for each in self.queue if each is not state]
         self.queued_since.pop(run, None)
         self._line_moved = True
@@ -238,11 +238,11 @@ class DirectorCore:
         for site in state.sites:
             link = self._link(site)
             link.run = state.id
-            if link.connected and not link.lost:
+            if link.is_up:
                 link.heard = now  # until it gets these orders, it beats at the idle pace
             if link.lost:
-                run.away.add(site)
-            run.send_orders(site)
+                run.rounds.away.add(site)
+            run.scribe.send_orders(site)
         return run
 
     def _settle(self, now: float) -> None:

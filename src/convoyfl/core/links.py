@@ -17,12 +17,22 @@ class Link:
     beat: int = 0  # the number of its newest heartbeat
     orders_sent: int = 0
 
+    @property
+    def is_up(self) -> bool:
+        return self.connected and not self.lost
+
     def next_serial(self) -> tuple[int, int]:
         self.orders_sent += 1
         return self.beat, self.orders_sent
 
     def answer(self, invitation: Invitation) -> str | None:
         return self.stance.answer if self.stance and self.stance.invitation == invitation else None
+
+    def why_away(self, invitation: Invitation) -> str:
+        if not self.is_up:
+            return "offline"
+        deciding = self.answer(invitation) == "deciding"
+        return self.stance.reason if deciding and self.stance else "has not answered yet"
 
     def lost_at(self, lost_after: float) -> float:
         # The link may have held until just before the next heartbeat was due.

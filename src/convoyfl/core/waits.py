@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from convoyfl.core import start
 from convoyfl.core.director import DirectorCore
 from convoyfl.core.run import ActiveRun
 from convoyfl.core.state import RunState
@@ -42,7 +43,7 @@ def _waits(core: DirectorCore, state: RunState, now: float) -> list[Wait]:
         return []
     waited, rules = now - run.since, state.rules
     if state.status == "queued":
-        groups = _by_reason(run, run.unready())
+        groups = _by_reason(run, start.unready(state, run.links))
         return [Wait(s, why, waited, rules.start_timeout - waited) for why, s in groups.items()]
     if state.round is None or state.round.closed:
         left = None if rules.step_timeout is None else max(rules.step_timeout - waited, 0)
@@ -52,7 +53,7 @@ def _waits(core: DirectorCore, state: RunState, now: float) -> list[Wait]:
 
 def _round_waits(run: ActiveRun, now: float) -> list[Wait]:
     rules, waited, waits = run.state.rules, now - run.since, []
-    present = sorted(run.pending - run.away)
+    present = sorted(run.rounds.pending - run.rounds.away)
     if working := [site for site in present if run.links[site].connected]:
         left = rules.cutoff - waited if rules.cutoff and waited < rules.cutoff else None
         waits.append(Wait(working, f"running step {run.state.cursor.step}", waited, left))
@@ -62,7 +63,7 @@ def _round_waits(run: ActiveRun, now: float) -> list[Wait]:
         waits.append(Wait(silent, "offline", now - min(link.heard for link in links), max(left, 0)))
     if run.short_since is not None:
         short = now - run.short_since
-        for why, sites in _by_reason(run, sorted(run.pending & run.away)).items():
+        for why, sites in _by_reason(run, sorted(run.rounds.pending & run.rounds.away)).items():
             reason = f"{why}, and needed for the join"
             waits.append(Wait(sites, reason, short, rules.quorum_timeout - short))
     return waits
@@ -71,5 +72,5 @@ def _round_waits(run: ActiveRun, now: float) -> list[Wait]:
 def _by_reason(run: ActiveRun, sites: list[str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for site in sites:
-        groups[run.why_away(site)].append(site)
+        groups[run.links[site].why_away(run.state.invitation)].append(site)
     return groups
