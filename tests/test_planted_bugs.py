@@ -47,6 +47,12 @@ BUGS = {
     "a resume throws away the results that it has": (
         *(DirectorCore, "resume", "p if p.result else Part(fresh)", "Part(fresh)"),
     ),
+    "a run that must stop on an error goes on": (
+        *(Rounds, "site_failed", " or self._state.rules.stop_on_error", ""),
+    ),
+    "a straggler is left behind too soon": (
+        *(Rounds, "review", "rules, sites, self._reported,", "rules, sites, self._reported + 1,"),
+    ),
     "a stop is not saved": (Scribe, "end", "self.save()", "pass"),
     "a site works before its operator agrees": (
         *(EnvoyCore, "reviewed", "if not self.is_willing():", "if False:"),

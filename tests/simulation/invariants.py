@@ -73,8 +73,8 @@ class Invariants:
             if record.event.kind == "reported":
                 assert record.run in states, "a result was accepted and not saved"
                 self._accepted(states[record.run], record.event.site)
-            elif failure := record.event.failure:
-                assert "lacks its own state" not in failure.error_traceback, "a site lost its base"
+            elif record.event.failure:
+                self._failed(states[record.run], record.event)
         for facts in started:
             others = (f for f in self.runs.values() if f.status == "running" and f is not facts)
             assert all(set(f.sites).isdisjoint(facts.sites) for f in others), "a site has two runs"
@@ -97,6 +97,17 @@ class Invariants:
         assert work.before is facts.counted.get(site), "a site drifted from what was counted"
         facts.accepted[site] = work
         self._require_on_disk(site, state.id, work)
+
+    def _failed(self, state, event):
+        rules, kind, text = state.rules, event.failure.kind, event.failure.error_traceback
+        assert "lacks its own state" not in text, "a site lost its base"
+        if kind == "policy" or (rules.stop_on_error and kind in ("exception", "crash", "storage")):
+            is_over = state.status in ENDED or event.text == "trying again"
+            assert is_over, "a run went on after an error that must end it"
+        elif kind == "straggler" and "chose not to wait" not in text:
+            reported, sites = len(self.runs[state.id].accepted), len(state.round.parts)
+            enough = max(rules.minimum_reporting or sites, (rules.fraction or 0) * sites)
+            assert reported >= enough, "a site was left behind against the policy"
 
     def _joined(self, facts, state, joins):
         assert joins[:-1] == facts.joins, "a finished round was lost or changed"
