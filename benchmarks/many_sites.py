@@ -17,9 +17,9 @@ import psutil
 from benchmarks.faults import until
 from benchmarks.flows import Averaging
 from benchmarks.rounds import time_flow
-from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.director.members import Home
 from convoyfl.envoy import node

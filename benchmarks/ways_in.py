@@ -16,9 +16,9 @@ from benchmarks import peers
 from benchmarks.flows import Averaging
 from benchmarks.rounds import sites
 from convoyfl import fedavg
-from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.core.state import RunState
 from convoyfl.messages import RunInfo, encode

@@ -225,7 +225,7 @@ def test_connection_errors_name_the_address_and_the_cause(federation, tmp_path):
 
 def test_another_protocol_version_gets_a_message_that_names_both(federation, monkeypatch):
     monkeypatch.setattr(connection, "PROTOCOL", 99)
-    with pytest.raises(ConvoyError, match=r"protocol 99 .* the Director protocol 2 "):
+    with pytest.raises(ConvoyError, match=r"protocol 99 .* the Director protocol 1 "):
         federation.runtime().status()
 
 

@@ -48,11 +48,11 @@ from sklearn import (
 )
 
 from convoyfl.codec import nodes
-from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard, UnknownType
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob, Packed, TypeRule, files_of, new_hash

@@ -61,7 +61,7 @@ BUGS = {
 
 REORDERING_BUGS = {
     "overtaken orders are obeyed": (
-        *(EnvoyCore, "ordered", "orders.serial <= self._obeyed", "False"),
+        *(EnvoyCore, "ordered", "if serial <= self._obeyed:", "if False:"),
     ),
     "a settlement that went missing is never asked for": (
         *(EnvoyCore, "ordered", "self._ask_from = self._beats + 1", "pass"),

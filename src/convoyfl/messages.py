@@ -271,7 +271,7 @@ class Orders(Struct, array_like=True, frozen=True):
     answer: bool = False  # asks for a heartbeat at once
     # The newest heartbeat heard, and a count of the orders sent to the site. The count starts again
     # with the Director, but then the heartbeat is newer, so later orders always compare greater.
-    serial: tuple[int, int] = (0, 0)
+    serial: tuple[int, int] | None = None
 
     @property
     def time_to_quit(self) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from convoyfl.codec import nodes
-from convoyfl.codec.buffers import Bytes, Shelf, unpack
+from convoyfl.codec.buffers import unpack
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Bytes, Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
 from convoyfl.messages import Packed

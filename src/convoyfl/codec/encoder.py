@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from convoyfl import limits
 from convoyfl.codec import arrays, hugging_face, nodes, standard
-from convoyfl.codec.buffers import IN_SKELETON, Bytes, Packer, Shelf
+from convoyfl.codec.buffers import IN_SKELETON, Packer
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.nodes import Recipe
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Bytes, Shelf
 from convoyfl.codec.vocabulary import Vocabulary, dotted
 from convoyfl.codec.walk import ATOMS, is_tensor_type
 from convoyfl.messages import Packed

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl.codec import arrays, nodes
-from convoyfl.codec.buffers import Bytes
 from convoyfl.codec.decoder import Decoder
 from convoyfl.codec.encoder import Encoder, Sink
 from convoyfl.codec.nodes import Recipe
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Bytes
 from convoyfl.codec.vocabulary import Vocabulary, dotted
 from convoyfl.codec.walk import is_optimizer_type
 

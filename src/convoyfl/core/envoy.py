@@ -131,11 +131,12 @@ class EnvoyCore:
         )
 
     def ordered(self, orders: Orders) -> None:
-        if orders.serial <= self._obeyed:
+        serial = orders.serial or (self._beats, self._obeyed[1] + 1)  # unnumbered: the newest
+        if serial <= self._obeyed:
             return  # repeated or overtaken
-        if orders.serial[1] != self._obeyed[1] + 1:
+        if serial[1] != self._obeyed[1] + 1:
             self._ask_from = self._beats + 1  # later orders make up for all but a settlement
-        self._obeyed = orders.serial
+        self._obeyed = serial
         if orders.invitation != self.invitation:
             self._change_run(orders.invitation)
         if orders.answer:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from convoyfl.bundle.modules import ModuleFinder
-from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.decoder import load
 from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.messages import Blob, Bundle, FlowState, RunQuery, files_of
 from convoyfl.runtime.client import SILENCE, Client

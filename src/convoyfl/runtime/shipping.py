@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from convoyfl.bundle.collect import Collector
 from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.bundle.site_code import site_code
-from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.nodes import SCRIPT_MODULE
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.flow import analysis
 from convoyfl.flow.spec import FLSpec

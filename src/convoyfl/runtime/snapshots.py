@@ -4,9 +4,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from convoyfl.codec.buffers import Packer, Shelf, unpack
+from convoyfl.codec.buffers import Packer, unpack
 from convoyfl.codec.local import LocalDecoder, LocalEncoder
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.messages import Packed, files_of
 

@@ -14,7 +14,7 @@ import msgspec
 
 from convoyfl.bundle.load import install, vocabulary_of
 from convoyfl.bundle.modules import ModuleFinder
-from convoyfl.codec.buffers import Shelf
+from convoyfl.codec.shelf import Shelf
 from convoyfl.errors import StorageError
 from convoyfl.messages import Bundle, OwnState
 from convoyfl.store.folder import write_private

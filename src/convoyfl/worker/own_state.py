@@ -5,11 +5,12 @@ from typing import Any
 
 from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.codec import generators
-from convoyfl.codec.buffers import Packer, Shelf, unpack
+from convoyfl.codec.buffers import Packer, unpack
 from convoyfl.codec.encoder import UNFIT_ATOM
 from convoyfl.codec.local import Key, LocalDecoder, LocalEncoder
 from convoyfl.codec.nodes import without_collector
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob, OwnState, files_of

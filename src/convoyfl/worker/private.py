@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from convoyfl.codec import nodes
-from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.encoder import UNFIT_ATOM
 from convoyfl.codec.generators import is_generator
 from convoyfl.codec.guard import is_data_set
 from convoyfl.codec.local import Key, LocalEncoder
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.codec.walk import has_base, is_mutable_type, is_tensor_type, parts_of, per_type
 from convoyfl.errors import StorageError

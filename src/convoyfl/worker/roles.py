@@ -9,12 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from convoyfl import limits
 from convoyfl.bundle.load import differing_numbers, install, vocabulary_of
-from convoyfl.codec.buffers import Shelf
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.errors import AGGREGATOR
 from convoyfl.flow.analysis import leads_to_positional_join
@@ -38,13 +39,15 @@ from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import BadInput
 from convoyfl.worker.sources import participant_from
 
+_SITE_COPIES = 1024 * limits.MIB
+
 
 class _Role:
     def __init__(self, setup: Setup, pulse: Pulse) -> None:
         experiment, bundle = setup.experiment, setup.experiment.bundle
         self._setup = setup
         self._pulse = pulse
-        self._shelf = Shelf(Path(setup.blobs))
+        self._shelf = Shelf(Path(setup.blobs), copy_up_to=_SITE_COPIES if setup.site else 0)
         self._vocabulary = vocabulary_of(bundle)
         self._class = install(bundle, Path(os.environ["TMPDIR"], "source"))
         self._runtime = RuntimeView(experiment.sites)
@@ -122,6 +125,7 @@ class AggregatorRole(_Role):
         self._side = AggregatorSide(self._flow, self._own.private, pulse.enter)
         self._side.hidden = self._own.hidden
         self._checkpoint_guard = Guard([], setup.experiment.bundle.main)
+        self._folder_of = functools.cache(functools.partial(site_folder, self._shelf.folder))
         self._is_positional = functools.cache(
             lambda step: leads_to_positional_join(self._class, step)
         )
@@ -139,7 +143,9 @@ class AggregatorRole(_Role):
             step, inputs = job.cursor.step or "", None
             if job.inputs is not None:
                 step = agreed_join({each.site: each.join for each in job.inputs})
-                inputs = Inputs(map(self._input, job.inputs), job.absent)
+                states = [(each.state, self._folder_of(each.site)) for each in job.inputs]
+                with self._shelf.checking_ahead(states):
+                    inputs = Inputs(map(self._input, job.inputs), job.absent)
             self._shelf.settle()
             cursor, sites = side.step(step, inputs)
             del inputs
@@ -151,7 +157,7 @@ class AggregatorRole(_Role):
 
     def _input(self, given: SiteInput) -> Any:
         try:
-            attributes = self._load(given.state, site_folder(self._shelf.folder, given.site))
+            attributes = self._load(given.state, self._folder_of(given.site))
         except Refused as refused:
             raise BadInput(given.site, refused) from None
         public = {name: value for name, value in attributes.items() if is_public(name)}
