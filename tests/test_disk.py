@@ -2,9 +2,9 @@
 
 import pickle
 import sqlite3
-import subprocess
-from contextlib import chdir, closing
+from contextlib import ExitStack, chdir, closing
 
+import disks
 import numpy as np
 import pytest
 from flows.scripted import Scripted
@@ -184,31 +184,16 @@ def test_a_damaged_broadcast_is_the_directors_failure_and_is_never_loaded(federa
 
 
 @pytest.fixture
-def small_disk(tmp_path):
+def small_disk():
     """Mounts 80 MB at a folder, and gives a function that fills it."""
-    mounted = []
+    with ExitStack() as stack:
 
-    def mount(folder):
-        folder.mkdir(parents=True)
-        line = ["mount", "-t", "tmpfs", "-o", "size=80m", "tmpfs", folder]
-        if subprocess.run(line, capture_output=True).returncode:
-            pytest.skip("mounting a small file system needs root")
-        mounted.append(folder)
+        def mount(folder):
+            if not stack.enter_context(disks.small_disk_at(folder)):
+                pytest.skip("mounting a small file system needs root")
+            return lambda: disks.fill(folder)
 
-        def fill():
-            with (
-                pytest.raises(OSError, match="No space"),
-                (folder / "filler").open("wb", 0) as file,
-            ):
-                while True:
-                    file.write(bytes(4096))
-            return folder / "filler"
-
-        return fill
-
-    yield mount
-    for folder in mounted:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        yield mount
 
 
 @pytest.mark.parametrize(("where", "size"), [("aggregator", MODEL), ("a", MODEL), ("a", 4)])

@@ -175,4 +175,6 @@ def test_a_vanished_source_fails_the_run_and_no_node(federation, tmp_path):
 
 
 def test_random_faults_on_real_processes_change_nothing():
-    assert chaos.play(seeds=[0], faults=15).total() == 15
+    met, resumes = chaos.play(seeds=[0], faults=12)
+    assert met.keys() >= set(chaos.FAULTS)
+    assert resumes >= met["fill-disk"]  # which is left out where nothing can be mounted
