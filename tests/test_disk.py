@@ -1,5 +1,6 @@
 """What stays on disk, and what happens when it is full or damaged."""
 
+import os
 import pickle
 import sqlite3
 from contextlib import ExitStack, chdir, closing
@@ -24,6 +25,9 @@ from support import (
 )
 
 from convoyfl import ExperimentFailed
+from convoyfl.errors import StorageError
+from convoyfl.messages import Blob
+from convoyfl.store.blobs import BlobFolder
 
 MODEL = 250_000
 MODEL_BYTES = 8 * MODEL
@@ -228,6 +232,12 @@ def test_a_full_disk_at_a_site_is_that_sites_error(small_disk, new_federation, t
     filler.unlink()
     flow.release("aggregator")
     assert kinds(run.wait(60)) == [("b", "storage", 2)] and flow.tasks["b"] == [1, 3]
+
+
+def test_a_refusal_for_lack_of_room_explains_why_what_is_free_is_too_little(small_disk, tmp_path):
+    os.truncate(small_disk(tmp_path / "disk")(), 70 << 20)
+    with pytest.raises(StorageError, match=r"1 MB more, besides 16\.8 MB .* 10\.5 MB free"):
+        BlobFolder(tmp_path / "disk").wanted([Blob("0" * 32, 1_000_000)])
 
 
 def test_a_newer_storage_format_is_refused_and_left_alone(tmp_path):

@@ -64,8 +64,9 @@ class BlobFolder:
             needed = sum(blob.size for blob in missing) - sum(held)
             if needed + _HEADROOM > (free := shutil.disk_usage(self.path).free):
                 raise StorageError(
-                    f"The state needs {size(needed)} more, and the disk of {self.path} has "
-                    f"{size(free)} free. Make room there."
+                    f"The state needs {size(needed)} more, besides {size(_HEADROOM)} left free for "
+                    f"the journal, and the disk of {self.path} has {size(free)} free. "
+                    "Make room there."
                 )
         return [(blob.digest, offset) for blob, offset in zip(missing, held, strict=True)]
 
