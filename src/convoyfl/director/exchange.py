@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from convoyfl.director.lanes import Lane
 from convoyfl.director.members import Caller
 from convoyfl.errors import Unreachable
 from convoyfl.messages import Blob, Wanted, encode, heartbeat_period
@@ -60,7 +61,8 @@ async def accept_upload(
     folder: BlobFolder,
     blobs: dict[str, Blob],
     silence: float,
-    on_chunk: Callable[[int], None] = lambda size: None,
+    on_chunk: Callable[[], None] = lambda: None,
+    lane: Lane | None = None,
 ) -> None:
     """The Director's side of `transfer.upload`."""
     wanted = folder.wanted(blobs.values())
@@ -69,8 +71,9 @@ async def accept_upload(
 
     async def next_chunk() -> bytes:
         nonlocal reported
-        data = await exchange.receive_bytes(2 * silence)
-        on_chunk(len(data))
+        arrival = exchange.receive_bytes(2 * silence)
+        data = await (lane.wait_for_link(arrival) if lane else arrival)
+        on_chunk()
         if time.monotonic() - reported > heartbeat_period(silence):
             reported = time.monotonic()
             await exchange.send_bytes(b".")

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 
 from convoyfl.director.exchange import Exchange, accept_upload
 from convoyfl.director.hub import Hub
-from convoyfl.director.lanes import Lanes
+from convoyfl.director.lanes import Lane, Lanes
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
 from convoyfl.messages import (
     Blob,
@@ -195,10 +194,9 @@ class SiteCalls:
                     (folder.path / digest).unlink()
                     raise StorageError(f"Stored state is damaged: {digest} fails its checksum.")
             files = [(folder.path / digest, at, blobs[digest].size) for digest, at in fetch.wanted]
-            async with self._lane(site, sum(end - at for _, at, end in files)) as moved:
+            async with self._lane(site, sum(end - at for _, at, end in files)) as lane:
                 async for data in read_chunks(files, fetch.chunk):
-                    await exchange.send_bytes(data)
-                    moved(len(data))
+                    await lane.wait_for_link(exchange.send_bytes(data))
                     self._heard(site)
         except StorageError as error:
             if self._asked(site, fetch.task):  # else the round has moved on, and its files with it
@@ -211,16 +209,16 @@ class SiteCalls:
         folder = self._hub.files.blobs(task.id.run, site)
         blobs = self._lacking(folder, {blob.digest: blob for blob in offer.blobs}, task)
 
-        def on_chunk(size: int) -> None:
-            moved(size)
+        def on_chunk() -> None:
             self._heard(site)
             if not self._asked(site, task.id):
                 raise ConvoyError("The task is over.")
 
         try:
-            async with self._lane(site, sum(blob.size for blob in blobs.values())) as moved:
+            async with self._lane(site, sum(blob.size for blob in blobs.values())) as lane:
                 self._require_task(site, task.id)
-                await accept_upload(exchange, folder, blobs, self._core.lost_after(site), on_chunk)
+                silence = self._core.lost_after(site)
+                await accept_upload(exchange, folder, blobs, silence, on_chunk, lane)
         except Corrupt:
             raise
         except StorageError as error:
@@ -235,7 +233,7 @@ class SiteCalls:
             d: blob for d, blob in blobs.items() if sent.get(d) != blob and not folder.has(blob)
         }
 
-    def _lane(self, site: str, size: int) -> AbstractAsyncContextManager[Callable[[int], None]]:
+    def _lane(self, site: str, size: int) -> AbstractAsyncContextManager[Lane]:
         # Half of the time after which the Envoy would take our silence for a stall.
         return self._lanes.take(size, self._core.lost_after(site) / 2)
 
