@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NETWORK_TOOLS := iproute2 nftables vde-switch vde-wirefilter
 CONDA_TOOLS := kubernetes-helm=4.2 kubernetes-server=1.34 etcd=3.4 prometheus=2.34
 
 .PHONY: test lint tools demo bench chaos simulate format
@@ -17,6 +18,8 @@ lint: .venv/installed
 tools:
 	-@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || \
 		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium; }
+	-@dpkg -s $(NETWORK_TOOLS) >/dev/null 2>&1 || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || \
+		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends $(NETWORK_TOOLS); }
 	-@[ -e .tools/installed ] || ! command -v micromamba >/dev/null || \
 		{ rm -rf .tools && micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" \
 		--channel conda-forge $(CONDA_TOOLS) && touch .tools/installed; }
