@@ -153,6 +153,21 @@ def large(repeats):
     print_row(*(spread([each[key] for each in tries], unit) for key, unit in units.items()))
 
 
+def network(repeats):
+    ways = [(way, who) for way in ("down", "up") for who in ("ours", "bare")]
+    print_head("links of 100 ms", *(f"{way}, {who}" for way, who in ways), "cold round: ours, bare")
+    for count, megabytes, buffers in ((1, 40, 4), (4, 20, 4), (1, 80, 32)):
+        for loss in (0, 0.01):
+            of = in_own_process("network", "measure", count, megabytes, loss, buffers, 1 + repeats)
+            speeds = (
+                spread([count * megabytes / each[way == "up"] for each in of[who][1:]], "MB/s")
+                for way, who in ways
+            )
+            cold = ", ".join(spread([sum(of[who][0])]) for who in ("ours", "bare"))
+            label = f"{count} x {megabytes} MB, {loss:.0%} loss, TCP buffers of {buffers} MiB"
+            print_row(label, *speeds, cold)
+
+
 def soak(repeats):
     print_head("after", "Director: memory, descriptors, disk", "Envoy", "round")
     for row in in_own_process("soak", "measure"):
@@ -188,7 +203,7 @@ def scale(repeats):
 def main():
     tables = {
         each.__name__: each
-        for each in (rounds, faults, untuned, scale, large, envoys, calls, soak, overload)
+        for each in (rounds, faults, untuned, scale, large, envoys, network, calls, soak, overload)
     }
     parser = argparse.ArgumentParser(prog="make bench")
     parser.add_argument(

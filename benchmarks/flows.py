@@ -105,3 +105,38 @@ class Faulty(FLSpec):
     @aggregator
     def end(self, inputs):
         self.strike("aggregator")
+
+
+class Echo(FLSpec):
+    """New bytes go to each site and back, and both ways are timed. The nodes share a clock."""
+
+    def __init__(self, size, rounds):
+        self.size, self.rounds, self.seconds = size, rounds, []
+
+    @aggregator
+    def start(self):
+        # The first round is empty and untimed, since it waits for the sites' workers to start.
+        self.sites, self.load, self.sent = self.runtime.collaborators, np.zeros(0, np.uint8), None
+        self.next(self.turn, foreach="sites")
+
+    @collaborator
+    def turn(self):
+        self.arrived = time.time()
+        self.load += 1
+        self.next(self.join)
+
+    @aggregator
+    def join(self, inputs):
+        if self.sent:
+            arrived = max(site.arrived for site in inputs)
+            self.seconds.append((arrived - self.sent, time.time() - arrived))
+        if len(self.seconds) < self.rounds:
+            self.load = np.random.default_rng().integers(256, size=self.size, dtype=np.uint8)
+            self.sent = time.time()
+            self.next(self.turn, foreach="sites")
+        else:
+            self.next(self.end)
+
+    @aggregator
+    def end(self):
+        del self.load
