@@ -35,7 +35,28 @@ def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any
     inputs = list(models)
     _check_count(len(inputs), shares)
     with closing(Blender(shares or _shares([1] * len(inputs)))) as blend:
-        return _Average(blend).of(inputs, "model")
+        small = _all_at_once(inputs, blend)
+        return _Average(blend).of(inputs, "model") if small is None else small
+
+
+def _all_at_once(models: list[Any], blend: Blender) -> Any:
+    """For a plain list or dict of small arrays, whose calls would cost more than their sums.
+
+    None leaves any other model, and any fault, to the walk.
+    """
+    first, kind = models[0], type(models[0])
+    if kind not in (list, dict) or any(type(model) is not kind for model in models):
+        return None
+    if kind is dict and any(list(model) != list(first) for model in models):
+        return None
+    rows = [list(model.values()) for model in models] if kind is dict else models
+    arrays = [array for row in rows for array in row]
+    if set(map(type, arrays)) != {np.ndarray} or len(set(map(id, rows[0]))) < len(first):
+        return None
+    shapes = [array.shape for array in rows[0]]
+    is_alike = all([array.shape for array in row] == shapes for row in rows)
+    averages = blend.many(arrays, shapes) if is_alike else None
+    return dict(zip(first, averages, strict=True)) if averages and kind is dict else averages
 
 
 def _shares(weights: Iterable[float]) -> list[float]:
@@ -164,7 +185,7 @@ class _Average:
         else:
             arrays = [tensor.numpy(force=True) for tensor in tensors]
             average = torch.from_numpy(self._blend(arrays, path, None))
-        if not first.is_contiguous():
+        if average.stride() != first.stride():
             average = torch.empty_like(first, device="cpu").copy_(average)
         return average.to(first.device)
 

@@ -1,5 +1,7 @@
 """Weighted sums of arrays in double precision, a block at a time."""
 
+import itertools
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +13,9 @@ from numpy.typing import NDArray
 from convoyfl.codec import mapped
 
 _BLOCK = 1 << 15  # elements summed at a time: the wide sum then stays in the processor's cache
-_TINY = 256
-_BATCH_BYTES = 4 << 20  # of inputs in memory for a thread, so the number of inputs does not matter
+_SMALL = 1024  # elements in an array, on average
+_MANY = 1 << 19  # elements of all inputs together
+_SPAN = 1 << 18  # elements for a thread at a time
 
 Array = NDArray[Any]
 
@@ -40,63 +43,80 @@ class Blender:
 
     def __call__(self, arrays: list[Array], path: str, bits: Bits | None) -> Array:
         first = arrays[0]
-        is_tiny = not bits and first.dtype.kind == "f" and 0 < first.size < _TINY
-        if is_tiny and (average := self._tiny(arrays)) is not None:
-            return average
+        if not bits and (small := self.many(arrays, [first.shape])):
+            return small[0]
         flats = [array.reshape(-1) for array in arrays]
-        result, identical = np.empty(first.size, first.dtype), _identical(flats)
-        blocks = max(_BATCH_BYTES // (len(flats) * first.itemsize * _BLOCK), 1)
-        span, step = blocks * _BLOCK, min(blocks, 4) * _BLOCK
+        average, identical = np.empty(first.shape, first.dtype), _identical(flats)
+        result = average.reshape(-1)
 
         def fill(start: int) -> None:
-            stop = min(start + span, first.size)
-            for at in range(start, stop, step):
-                part = slice(at, min(at + step, stop))
-                if identical:
-                    result[part] = block = flats[0][part]
-                    _require_finite(bits.widen(block) if bits else block, path, 0)
-                else:
-                    result[part] = self._block([flat[part] for flat in flats], path, bits)
-            for flat in flats:
-                mapped.release(flat[start:stop])
+            part = slice(start, start + _SPAN)
+            if identical:
+                result[part] = block = flats[0][part]
+                _require_finite(bits.widen(block) if bits else block, path, 0)
+                _release_around(flats[0], part)
+            else:
+                result[part] = self._span(flats, part, path, bits)
 
-        starts = range(0, first.size, span)
+        starts = range(0, first.size, _SPAN)
         if len(starts) > 1:
             self._threads = self._threads or ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
             list(self._threads.map(fill, starts))
-        else:
+        elif starts:
             fill(0)
-        return result.reshape(first.shape)
+        return average
 
-    def _block(self, blocks: list[Array], path: str, bits: Bits | None) -> Array:
-        numbers = [bits.widen(block) for block in blocks] if bits else blocks
-        wide = np.result_type(blocks[0].dtype, np.float64)
+    def _span(self, flats: list[Array], part: slice, path: str, bits: Bits | None) -> Array:
+        """Sums in input order without BLAS, so the bits do not depend on the machine."""
+        first = flats[0][part]
+        wide = np.result_type(first.dtype, np.float64)
         # Doubles need their shares even so, or their sum could overflow.
-        plain = self._are_equal and blocks[0].dtype != wide
+        plain = self._are_equal and first.dtype != wide
+        agreed = np.ones(first.size, bool) if first.dtype.kind in "biu" and not bits else None
+        first = first if agreed is None else first.copy()
+        total = term = np.empty(first.size, wide)
         with np.errstate(invalid="ignore", over="ignore"):
-            total = _sum(numbers, None if plain else self._shares, wide)
-            total /= len(blocks) if plain else self._whole
+            for index, flat in enumerate(flats):
+                term[:] = bits.widen(flat[part]) if bits else flat[part]
+                if not plain:
+                    term *= self._shares[index]
+                if index:
+                    total += term
+                else:
+                    term = np.empty_like(total)
+                if agreed is not None:
+                    agreed &= flat[part] == first
+                _release_around(flat, part)
+            total /= len(flats) if plain else self._whole
         if not np.isfinite(total).all():
-            for index, block in enumerate(numbers):
-                _require_finite(block, path, index)
+            for index, flat in enumerate(flats):
+                _require_finite(bits.widen(flat[part]) if bits else flat[part], path, index)
             raise ValueError(f"The average of {path} overflows.")
         if bits:
             return bits.narrow(total)
-        if blocks[0].dtype.kind in "biu":
-            return _rounded(total, blocks[0], (np.array(blocks) == blocks[0]).all(axis=0))
-        return total
+        return total if agreed is None else _rounded(total, first, agreed)
 
-    def _tiny(self, arrays: list[Array]) -> Array | None:
-        """Here the calls cost more than the sums. None leaves an input's fault to be named."""
-        first, same = arrays[0], arrays[0].tobytes()
-        terms = np.array(arrays, np.promote_types(first.dtype, np.float64))
-        if np.count_nonzero(np.isfinite(terms)) < terms.size:
+    def many(self, arrays: list[Array], shapes: list[tuple[int, ...]]) -> list[Array] | None:
+        """The averages of small float arrays, in one go. `arrays` has `shapes` for each input.
+
+        None leaves other arrays, and an input's fault, to be dealt with one array at a time.
+        """
+        dtype, sizes = arrays[0].dtype, list(map(math.prod, shapes))
+        if dtype.char not in "efd" or not dtype.isnative or sum(sizes) > _SMALL * len(sizes):
             return None
-        if all(array.tobytes() == same for array in arrays):
-            return first.copy()
-        terms = terms.reshape(len(arrays), -1) * self._shares[:, None]
-        total: Array = np.add.reduce(terms) / self._whole
-        return total.astype(first.dtype).reshape(first.shape)
+        if sum(sizes) * len(self._shares) > _MANY or any(each.dtype != dtype for each in arrays):
+            return None
+        rows = np.concatenate(arrays, axis=None).reshape(len(self._shares), sum(sizes))
+        if not np.isfinite(rows).all():
+            return None
+        total = (np.add.reduce(rows * self._shares[:, None]) / self._whole).astype(dtype)
+        bits = rows.view(f"u{dtype.itemsize}")
+        np.copyto(total, rows[0], where=(bits == bits[0]).all(axis=0))
+        ends = list(itertools.accumulate(sizes, initial=0))
+        return [
+            total[a:b].reshape(shape).copy()
+            for a, b, shape in zip(ends, ends[1:], shapes, strict=False)
+        ]
 
 
 class RunningSum:
@@ -145,23 +165,10 @@ def _rounded(total: Array, first: Array, agreed: Array) -> Array:
     return np.where(agreed, first, np.rint(np.where(agreed, 0, total)).astype(first.dtype))
 
 
-def _sum(blocks: list[Array], shares: Array | None, wide: Any) -> Array:
-    """Sums in input order without BLAS, so the bits do not depend on the machine."""
-    rows = _BLOCK // len(blocks[0])  # short blocks are stacked, to spare calls
-    total = None
-    for start in range(0, len(blocks), rows if rows >= 4 else 1):
-        if rows >= 4:
-            terms = np.array(blocks[start : start + rows], wide)
-            if shares is not None:
-                terms *= shares[start : start + rows, None]
-            term = terms.sum(axis=0)
-        else:
-            term = blocks[start].astype(wide)
-            if shares is not None:
-                term *= shares[start]
-        total = term if total is None else np.add(total, term, out=total)
-    assert total is not None
-    return total
+def _release_around(flat: Array, part: slice) -> None:
+    """So memory does not grow with the inputs. One touch may map up to 2 MiB of a file."""
+    margin = (2 << 20) // flat.itemsize
+    mapped.release(flat[max(part.start - margin, 0) : part.stop + margin])
 
 
 def _identical(flats: list[Array]) -> bool:
