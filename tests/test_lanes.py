@@ -18,8 +18,8 @@ class SkippingSelector(selectors.SelectSelector):
         return []
 
 
-def most_at_once(link_speed, director_speed):
-    lanes, running, counts = Lanes(), set(), []
+def most_at_once(link_speed, director_speed, cores_in_use=0.0):
+    lanes, running, counts = Lanes(lambda: cores_in_use * selector.now), set(), []
 
     async def transfer(site):
         async with lanes.take(CHUNKS * CHUNK, patience=600) as lane:
@@ -49,3 +49,7 @@ def test_transfers_that_wait_for_their_links_do_not_wait_for_each_other(link_spe
 @pytest.mark.parametrize("director_speed", [10e6, 1e9])
 def test_transfers_that_keep_the_director_busy_run_two_at_a_time(director_speed):
     assert most_at_once(1e9, director_speed) == 2
+
+
+def test_a_director_that_is_short_of_cpu_does_not_blame_the_links():
+    assert most_at_once(100e6, director_speed=1e9, cores_in_use=0.6) == 2

@@ -6,7 +6,8 @@ away. No speed in bytes a second could tell them apart: a distant site may outru
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
@@ -16,31 +17,43 @@ T = TypeVar("T")
 
 _LANES = 2
 _SMALL = 4 * limits.MIB
-_GRACE = 0.1
-_WAIT_PER_WORK = 4  # seconds that a lane's holder may wait for its link, for each of our own work
+_PERIOD = 0.1
+_MOSTLY = 0.8  # of its time, spent waiting for the link
+_BUSY = 0.3  # of a core: a Director that works this hard is itself what its transfers wait for
 
 
 class Lane:
     """A transfer's place among the few, or with no `taken_from` the lack of one."""
 
-    def __init__(self, taken_from: asyncio.Semaphore | None = None) -> None:
+    def __init__(self, taken_from: asyncio.Semaphore | None, cpu: Callable[[], float]) -> None:
         self._taken_from = taken_from
+        self._cpu = cpu
         self._loop = asyncio.get_running_loop()
-        self._credit = _GRACE
-        self._working_since = self._loop.time()
+        self._waited = 0.0
+        self._waiting_since: float | None = None
+        self._review_soon()
 
     async def wait_for_link(self, sending_or_receiving: Awaitable[T]) -> T:
-        if self._taken_from is None:
-            return await sending_or_receiving
-        now = self._loop.time()
-        due = now + self._credit + _WAIT_PER_WORK * (now - self._working_since)
-        timer = self._loop.call_at(due, self.give_away)
+        self._waiting_since = self._loop.time()
         try:
             return await sending_or_receiving
         finally:
-            timer.cancel()
-            self._working_since = self._loop.time()
-            self._credit = due - self._working_since
+            self._waited, self._waiting_since = self._waited_by(self._loop.time()), None
+
+    def _waited_by(self, now: float) -> float:
+        return self._waited + (0 if self._waiting_since is None else now - self._waiting_since)
+
+    def _review_soon(self) -> None:
+        if self._taken_from:
+            now = self._loop.time()
+            self._loop.call_later(_PERIOD, self._review, now, self._waited_by(now), self._cpu())
+
+    def _review(self, since: float, waited: float, cpu: float) -> None:
+        now = self._loop.time()
+        mostly_waited = self._waited_by(now) - waited > _MOSTLY * (now - since)
+        if mostly_waited and self._cpu() - cpu < _BUSY * (now - since):
+            self.give_away()
+        self._review_soon()
 
     def give_away(self) -> None:
         if self._taken_from:
@@ -49,7 +62,8 @@ class Lane:
 
 
 class Lanes:
-    def __init__(self) -> None:
+    def __init__(self, cpu: Callable[[], float] = time.process_time) -> None:
+        self._cpu = cpu
         self._free = asyncio.Semaphore(_LANES)
 
     @asynccontextmanager
@@ -60,7 +74,7 @@ class Lanes:
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
                     held = await self._free.acquire()
-        lane = Lane(self._free if held else None)
+        lane = Lane(self._free if held else None, self._cpu)
         try:
             yield lane
         finally:

@@ -40,6 +40,11 @@ SERVER_OPTIONS = [
     ("grpc.keepalive_time_ms", 300_000),  # frees what clients that vanished leave behind
     ("grpc.keepalive_timeout_ms", 600_000),
     ("grpc.http2.ping_timeout_ms", 600_000),
+    # gRPC's own estimate takes a busy Director for a long link, and lets 50 MB of an upload pile
+    # up. This window carries 160 MB/s over a round trip of 100 ms, four times what TCP's usual does.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 * limits.MIB),
+    ("grpc.http2.max_frame_size", 2 * limits.MIB),
     ("grpc.so_reuseport", 0),  # or a second Director would silently share the port
     # A thousand Envoys reconnect at once after a restart.
     ("grpc.server.max_pending_requests", 20_000),
