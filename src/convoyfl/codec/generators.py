@@ -1,16 +1,18 @@
 """The random generators of a process, and those inside its private attributes."""
 
-import array
 import random
+import struct
 import sys
 from typing import Any
 
 import numpy as np
 
+_WORDS = struct.Struct("625I")  # of Python's generator, with its position
+
 
 def capture() -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    states: dict[str, Any] = {"python": [version, array.array("I", words).tobytes(), gauss]}
+    states: dict[str, Any] = {"python": [version, _WORDS.pack(*words), gauss]}
     if "numpy.random" in sys.modules:
         states["numpy"] = np.random.get_state(legacy=False)
     if torch := sys.modules.get("torch"):
@@ -22,7 +24,7 @@ def capture() -> dict[str, Any]:
 
 def restore(states: dict[str, Any]) -> None:
     version, words, gauss = states["python"]
-    random.setstate((version, tuple(array.array("I", words)), gauss))
+    random.setstate((version, _WORDS.unpack(words), gauss))
     if "numpy" in states:
         np.random.set_state(states["numpy"])
     if "torch" in states or "torch_seed" in states:

@@ -25,6 +25,8 @@ from convoyfl.text import bounded
 _TICK = 0.1  # for deadlines only: no round waits for a tick
 _LAZY_COMMIT = 0.05  # for decisions that nothing depends on yet
 
+Action = Send | Drive | Dismiss
+
 
 class Hub:
     def __init__(
@@ -70,6 +72,7 @@ class Hub:
     async def close(self) -> None:
         """Leaves the runs as they are in the journal, to go on after the next start."""
         self.commit()
+        self.ledger.write_log()
         self._supervising.clear()
         await asyncio.gather(*(turns.cancel() for turns in self.supervisors.values()))
 
@@ -98,6 +101,13 @@ class Hub:
             actions = self._fail_unsaved_runs(error, actions)
         elif stepped:
             self.files.sweep_aggregator(stepped, leave_spares=True)
+        self._carry_out(actions)
+
+    def commit(self) -> None:
+        if self.ledger.is_behind and (error := self._try_commit()):
+            self._carry_out(self._fail_unsaved_runs(error, []))
+
+    def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, Send):
                 if outbox := self.outboxes.get(action.site):
@@ -107,14 +117,8 @@ class Hub:
             else:
                 self._dismiss(action.run)
 
-    def commit(self) -> None:
-        if self.ledger.is_behind and (error := self._try_commit()):
-            for action in self._fail_unsaved_runs(error, []):
-                if isinstance(action, Dismiss):
-                    self._dismiss(action.run)
-
-    def _record_commands(self) -> list[Send | Drive | Dismiss]:
-        actions: list[Send | Drive | Dismiss] = []
+    def _record_commands(self) -> list[Action]:
+        actions: list[Action] = []
         for command in self.core.take_commands():
             if isinstance(command, Save):
                 self.ledger.unsaved[command.run.id] = command.run
@@ -138,9 +142,7 @@ class Hub:
         if self.ledger.is_behind and self._lazy_commit is None:
             self._lazy_commit = asyncio.get_running_loop().call_later(_LAZY_COMMIT, self.commit)
 
-    def _fail_unsaved_runs(
-        self, error: StorageError, actions: list[Send | Drive | Dismiss]
-    ) -> list[Send | Drive | Dismiss]:
+    def _fail_unsaved_runs(self, error: StorageError, actions: list[Action]) -> list[Action]:
         """End the runs whose decisions could not be recorded. Returns what is still safe to do."""
         self.journal.spend_reserve()
         while live := [state for run in self.ledger.unsaved if (state := self.core.find(run))]:
@@ -149,7 +151,7 @@ class Hub:
             actions = actions + self._record_commands()
         recorded = self._try_commit() is None
 
-        def is_safe(action: Send | Drive | Dismiss) -> bool:
+        def is_safe(action: Action) -> bool:
             if not isinstance(action, Send):
                 return isinstance(action, Dismiss) or action.run.id in self.core.active
             task = action.orders.task

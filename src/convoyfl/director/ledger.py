@@ -17,6 +17,8 @@ from convoyfl.store import crashpoints
 log = logging.getLogger("convoyfl")
 
 _PAGE_BYTES = 2 * limits.MIB
+_LOG_DELAY = 0.02
+_ROUTINE = ("round_opened", "reported", "round_joined")
 _QUIET = ("output", "metrics", "step")
 
 
@@ -30,6 +32,7 @@ class Ledger:
         self._journal = journal
         self._describe = describe
         self._events: list[tuple[str, Event]] = []
+        self._unlogged: list[tuple[str, Event]] = []
         self._added: dict[str, Experiment | None] = {}
         self._numbers: dict[str, int] = {}
         self._waiters: dict[str, dict[asyncio.Event, bool]] = {}
@@ -46,15 +49,28 @@ class Ledger:
         if self.observer:
             self.observer(event)
         if event.kind not in _QUIET:
-            level = logging.WARNING if event.failure else logging.INFO
-            log.log(
-                level, event.sentence, extra={"run": run, "round": event.round, "site": event.site}
-            )
+            self._log_soon(run, event)
         if record.keep:
             number = self._numbers[run] = (
                 self._numbers.get(run) or self._journal.last_event(run)
             ) + 1
             self._events.append((run, replace(event, number=number, time=time.time())))
+
+    def _log_soon(self, run: str, event: Event) -> None:
+        """A round's routine lines come a moment later, so that no task or step waits for them."""
+        self._unlogged.append((run, event))
+        if event.kind not in _ROUTINE:
+            self.write_log()
+        elif len(self._unlogged) == 1:
+            asyncio.get_running_loop().call_later(_LOG_DELAY, self.write_log)
+
+    def write_log(self) -> None:
+        lines, self._unlogged = self._unlogged, []
+        for run, event in lines:
+            context = {"run": run, "round": event.round, "site": event.site}
+            log.log(
+                logging.WARNING if event.failure else logging.INFO, event.sentence, extra=context
+            )
 
     def commit(self) -> None:
         """Raises `StorageError` with nothing lost, so it can be tried again."""

@@ -152,7 +152,7 @@ class SiteCalls:
             if self._lacking(folder, files, task):
                 return  # the Envoy sends both again when it is next asked
             try:
-                await folder.sync(digest for digest, blob in files.items() if folder.has(blob))
+                await folder.sync([digest for digest, blob in files.items() if folder.has(blob)])
             except StorageError as error:
                 hub.storage_failed(result.task.run, error)
         run = self._core.run_of(site)

@@ -74,8 +74,10 @@ class BlobFolder:
         on_disk = _size(self.partial(digest)) or 0
         return min(on_disk, self.filled.get(digest, on_disk))
 
-    async def sync(self, digests: Iterable[str]) -> None:
+    async def sync(self, digests: Collection[str]) -> None:
         """Make these files durable, which they must be before a journal row names them."""
+        if not digests:
+            return
         with storage_errors(self.path):
             files = {(digest, (self.path / digest).stat().st_ino) for digest in digests}
             if fresh := files - self._synced:

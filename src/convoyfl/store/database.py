@@ -51,6 +51,8 @@ class Database:
             )
         self.execute("PRAGMA synchronous = FULL")
         self.execute("PRAGMA secure_delete = FAST")
+        # A short log is soon written over, and that syncs sooner than one that grows.
+        self.execute("PRAGMA wal_autocheckpoint = 200")
         self.execute(f"PRAGMA journal_size_limit = {8 * limits.MIB}")
 
     def close(self) -> None:
