@@ -250,3 +250,21 @@ def test_a_tensor_from_a_gpu_site_loads_and_averages_without_a_gpu(fedavg, monke
 def test_an_average_that_is_a_whole_number_comes_out_exactly(fedavg):
     assert fedavg([np.array([value]) for value in (3.0, 4.0, 5.0)]).tolist() == [4]
     assert fedavg([np.array([1.0]), np.array([11.0])], weights=[7, 3]).tolist() == [4]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_small_model_keeps_its_frozen_bits_shapes_and_independence(dtype):
+    frozen = np.array([0.1, -0.0, 1 / 3], dtype)
+    models = [{"frozen": frozen.copy(), "w": np.full((2, 1), n, dtype)} for n in (1, 2, 6)]
+    average = convoyfl.fedavg(models, [0.3, 0.3, 0.3])
+    assert average["frozen"].tobytes() == frozen.tobytes()
+    np.testing.assert_allclose(average["w"], np.full((2, 1), 3, dtype), strict=True)
+    assert all(array.base is None for array in average.values())
+
+
+def test_a_large_tensor_has_the_same_average_on_any_number_of_cores(monkeypatch):
+    models = list(np.random.default_rng(0).random((3, 1_000_003), np.float32))
+    expected = (sum(model.astype(np.float64) for model in models) / 3).astype(np.float32)
+    for cores in (1, 4):
+        monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
+        assert convoyfl.fedavg(models).tobytes() == expected.tobytes()

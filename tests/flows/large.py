@@ -47,3 +47,35 @@ class Large(FLSpec):
                 gains = part - np.arange(at, at + len(part), dtype=np.int32)
                 self.gains |= {int(gains.min()), int(gains.max())}
         del self.model
+
+
+HOARD = []  # a global, so that no saved state names the files behind these arrays
+
+
+class Hoarding(FLSpec):
+    def __init__(self, rounds):
+        self.rounds = rounds
+
+    @aggregator
+    def start(self):
+        self.sites, self.model = self.runtime.collaborators, np.zeros(200_000)
+        self.next(self.train, foreach="sites")
+
+    @collaborator
+    def train(self):
+        self.model = self.model + 1
+        self.next(self.join)
+
+    @aggregator
+    def join(self, inputs):
+        HOARD.append(inputs[0].model)
+        self.model = inputs[0].model.copy()
+        self.kept = [[array.min(), array.max()] for array in HOARD]
+        if len(HOARD) < self.rounds:
+            self.next(self.train, foreach="sites")
+        else:
+            self.next(self.end)
+
+    @aggregator
+    def end(self):
+        pass

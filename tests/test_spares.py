@@ -1,0 +1,97 @@
+"""Last round's files are written over, but never while anything can still read them."""
+
+import asyncio
+import gc
+import os
+
+import numpy as np
+import pytest
+from flows.large import Hoarding
+from support import finish, paths_under, until, until_all_wait
+
+from convoyfl.codec.shelf import Shelf
+from convoyfl.errors import Unreachable
+from convoyfl.messages import Blob, new_hash
+from convoyfl.store import blobs
+from convoyfl.store.blobs import BlobFolder
+from convoyfl.transport.transfer import receive_files
+
+SIZE = 100_000
+OLD, NEW = b"o" * SIZE, b"n" * SIZE
+
+
+@pytest.fixture
+def old(tmp_path):
+    """A file, and the name under which a test can see whether it was used again."""
+    blob = Shelf(tmp_path).put(OLD)
+    return blob, (tmp_path / blob.digest).stat().st_ino
+
+
+def put_after_a_sweep(folder):
+    BlobFolder(folder).sweep([], leave_spares=True)
+    path = folder / Shelf(folder).put(NEW).digest
+    assert path.read_bytes() == NEW
+    return path.stat().st_ino
+
+
+def test_a_file_that_nothing_names_is_written_over(tmp_path, old):
+    put_after_a_sweep(tmp_path)
+    assert [path.stat().st_ino for path in tmp_path.iterdir()] == [old[1]]
+
+
+def test_a_file_is_left_alone_for_as_long_as_an_array_maps_it(tmp_path, old):
+    array = Shelf(tmp_path).get(old[0])[10:]
+    assert put_after_a_sweep(tmp_path) != old[1]
+    assert array.tobytes() == OLD[10:]
+    del array
+    gc.collect()
+    later = Shelf(tmp_path).put(b"l" * SIZE)
+    assert (tmp_path / later.digest).stat().st_ino == old[1]
+
+
+def test_a_backup_made_of_hard_links_keeps_its_bytes(tmp_path, tmp_path_factory, old):
+    backup = tmp_path_factory.mktemp("backup") / "file"
+    os.link(tmp_path / old[0].digest, backup)
+    put_after_a_sweep(tmp_path)
+    assert backup.read_bytes() == OLD
+
+
+def test_a_disk_with_little_room_gets_no_spares(tmp_path, old, monkeypatch):
+    monkeypatch.setattr(blobs, "_ROOM_FOR_SPARES", 1 << 60)
+    BlobFolder(tmp_path).sweep([], leave_spares=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("node_restarts", [False, True])
+def test_a_broken_transfer_into_a_spare_never_keeps_the_old_bytes(tmp_path, old, node_restarts):
+    folder, blob = BlobFolder(tmp_path), Blob(new_hash(NEW).hexdigest(), SIZE)
+    folder.sweep([], leave_spares=True)
+
+    def receive(end):
+        ((_, start),) = wanted = folder.wanted([blob])
+        chunks = [NEW[start:end]]
+
+        async def next_chunk():
+            if not chunks:
+                raise Unreachable("cut")
+            return chunks.pop()
+
+        asyncio.run(receive_files(folder, {blob.digest: blob}, wanted, next_chunk))
+        return start
+
+    with pytest.raises(Unreachable, match="cut"):
+        receive(1000)
+    if node_restarts:
+        folder = BlobFolder(tmp_path)
+        with pytest.raises(Unreachable, match="start again"):
+            receive(SIZE)
+    assert receive(SIZE) == (0 if node_restarts else 1000)
+    assert (tmp_path / blob.digest).read_bytes() == NEW
+
+
+def test_arrays_that_steps_keep_from_earlier_rounds_stay_as_they_were(federation):
+    flow = Hoarding(rounds=8)
+    finish(federation, flow, ["a", "b"])
+    np.testing.assert_array_equal(flow.kept, [[n + 1, n + 1] for n in range(8)])
+    until_all_wait(federation)
+    until(lambda: not paths_under(federation.folder, "spare-*"))
