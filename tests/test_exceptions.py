@@ -19,6 +19,7 @@ from support import (
 )
 
 from convoyfl import Aggregator, Collaborator, Policy
+from convoyfl.envoy.files import SiteFiles
 
 
 def test_a_run_completes_and_the_flow_holds_its_final_state(federation, tmp_path, capsys):
@@ -189,3 +190,11 @@ def test_output_past_the_limit_is_dropped_and_the_user_is_told(federation, tmp_p
     finish(federation, Scripted(tmp_path, {"aggregator:1": "flood"}, rounds=1))
     printed = capsys.readouterr().out
     assert "bytes of output dropped" in printed and len(printed) < 50_000_000
+
+
+def test_a_sites_output_is_read_whole_after_its_log_has_rotated(tmp_path):
+    files, lines = SiteFiles(tmp_path), [str(n) * (6 << 20) for n in range(4)]
+    (tmp_path / "runs" / "run").mkdir(parents=True)
+    for line in lines:
+        files.log_output("run", line)
+    assert files.read_output("run").decode().split() == lines

@@ -95,8 +95,8 @@ def export(options: Namespace) -> None:
     exporting.export_private(bundle, own, site.files.blobs(options.run).path, out)
     if (work := site.files.work(options.run)).is_dir():
         shutil.copytree(work, out / "files", symlinks=True)
-    if (output := site.files.output(options.run)).exists():
-        shutil.copy(output, out)
+    if output := site.files.read_output(options.run):
+        (out / "output.log").write_bytes(output)
     print(exporting.summary(own, out))
 
 

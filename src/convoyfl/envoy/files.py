@@ -36,15 +36,18 @@ class SiteFiles:
             return link.readlink() / f"work-{self._root.name}-{run}"
         return self._root / f"work-{run}"
 
-    def output(self, run: str) -> Path:
-        return self._root / "runs" / run / "output.log"
+    def _outputs(self, run: str) -> tuple[Path, Path]:
+        return self._root / "runs" / run / "output.log.1", self._root / "runs" / run / "output.log"
+
+    def read_output(self, run: str) -> bytes:
+        return b"".join(path.read_bytes() for path in self._outputs(run) if path.exists())
 
     def log_output(self, run: str, text: str) -> None:
-        path = self.output(run)
+        older, path = self._outputs(run)
         with suppress(OSError), path.open("a", encoding="utf-8") as file:
             file.write(f"{text}\n")
             if file.tell() > _OUTPUT_BYTES:
-                path.replace(path.with_suffix(".log.1"))
+                path.replace(older)
 
     def tidy(self, holding: Holding) -> None:
         """Keep what resuming needs or, once the run is settled, only the site's own results."""
