@@ -5,7 +5,6 @@ place of a worker.
 """
 
 import asyncio
-import resource
 import subprocess
 import sys
 import time
@@ -17,12 +16,15 @@ import psutil
 from benchmarks.faults import until
 from benchmarks.flows import Averaging
 from benchmarks.rounds import time_flow
+from convoyfl import tuning
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.director.members import Home
 from convoyfl.envoy import node
+from convoyfl.envoy.plan import EnvoyPlan
+from convoyfl.envoy.server import serve
 from convoyfl.flow.sides import SiteSide
 from convoyfl.flow.spec import RuntimeView, blank
 from convoyfl.jobs import PrivateSource, Ready, TaskDone
@@ -62,8 +64,8 @@ async def host_envoys(folder, count):
         own, invitation = folder / "envoys" / name, folder / "invitation"
         home.invite(name, "envoy", invitation)
         await join(invitation, own)
-        plan = node.EnvoyPlan(own, own, Identity.load(own), EnvoySettings(), PrivateSource())
-        envoys.append(asyncio.create_task(node.serve(plan, lambda: None)))
+        plan = EnvoyPlan(own, own, Identity.load(own), EnvoySettings(), PrivateSource())
+        envoys.append(asyncio.create_task(serve(plan, lambda: None)))
     await asyncio.gather(*envoys)
 
 
@@ -105,6 +107,5 @@ def measure(count):
 
 
 if __name__ == "__main__":
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    tuning.allow_many_files()
     asyncio.run(host_envoys(Path(sys.argv[1]), int(sys.argv[2])))

@@ -21,7 +21,8 @@ from convoyfl.codec.encoder import pack
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.core.state import RunState
-from convoyfl.messages import RunInfo, encode
+from convoyfl.messages import encode
+from convoyfl.reports import RunInfo
 from convoyfl.testing import Federation
 
 

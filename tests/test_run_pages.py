@@ -6,7 +6,7 @@ import re
 import pytest
 
 from convoyfl.errors import Failure
-from convoyfl.messages import EnvoyInfo, Event, FederationInfo, RunInfo
+from convoyfl.reports import EnvoyInfo, Event, FederationInfo, RunInfo
 from convoyfl.ui import pages
 from convoyfl.ui.charts import chart
 from convoyfl.ui.history import History, Split

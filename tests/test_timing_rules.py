@@ -256,3 +256,10 @@ def test_a_pause_does_not_move_the_directors_clock():
 def test_a_nonsense_policy_is_refused_when_it_is_made(make):
     with pytest.raises(ValueError, match="must"):
         make()
+
+
+def test_a_wait_for_sites_tells_of_the_limit_on_their_steps():
+    world = world_with(a=100)
+    world.submit("r", step_timeout=600)
+    world.advance(10)
+    assert "each step may take 10 min" in waits(world)[0]

@@ -6,7 +6,7 @@ Decoding checks every field against these types, so a value that names a file is
 import hashlib
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import xxhash
@@ -14,7 +14,6 @@ from msgspec import Meta, Struct
 
 from convoyfl import limits
 from convoyfl.errors import Failure
-from convoyfl.text import duration, listing, table
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 RunId = Annotated[str, Meta(pattern=r"^[0-9a-z][0-9a-z-]{0,63}\Z")]
@@ -300,125 +299,7 @@ class Wanted(Struct, frozen=True):
     wanted: list[tuple[Digest, Count]]
 
 
-# What users ask
-
-
-class Event(Struct, frozen=True, omit_defaults=True):
-    """One entry of a run's history. `docs/reference.md` lists the kinds."""
-
-    kind: str
-    round: int
-    text: str = ""
-    site: str | None = None
-    failure: Failure | None = None
-    data: dict[str, Any] = {}
-    number: int = 0
-    time: float = 0.0
-
-    @property
-    def sentence(self) -> str:
-        """What happened, for a log or a terminal, which add the round and the site."""
-        if self.failure:
-            return self.failure.summary + (f" ({self.text})" if self.text else "")
-        if self.kind in ("notice", "output"):
-            return self.text
-        if self.kind == "round_joined":
-            reported, absent = len(self.data["reported"]), self.data["absent"]
-            missing = f"; absent: {listing(absent)}" if absent else ""
-            return f"joined {reported} of {reported + len(absent)} sites{missing}"
-        if self.kind == "metrics":
-            return ", ".join(f"{name}={value:.6g}" for _, name, value in self.data["values"][-10:])
-        source = f" (source {self.data['source'][:12]})" if "source" in self.data else ""
-        return f"{self.kind.replace('_', ' ')} {self.text}".strip() + source
-
-
-class Wait(Struct, frozen=True):
-    """Something that a run is waiting for. `left` is None where there is no deadline."""
-
-    names: list[str]
-    reason: str
-    waited: float
-    left: float | None
-
-    @property
-    def sentence(self) -> str:
-        deadline = "no deadline" if self.left is None else f"{duration(max(self.left, 0))} left"
-        waited = f"{duration(self.waited)} so far"
-        return f"waiting for {listing(self.names)} ({self.reason}): {waited}, {deadline}"
-
-
-class RunInfo(Struct, frozen=True):
-    id: str
-    flow: str
-    owner: str
-    status: Status
-    generation: int
-    round: int
-    sites: list[str]
-    submitted: float
-    failure: Failure | None = None
-    open_round: int | None = None
-    reported: list[str] = []
-    absent: dict[str, str] = {}
-    waits: list[Wait] = []
-
-
-class Progress(Struct, frozen=True):
-    run: RunInfo
-    events: list[Event]
-    more: bool
-
-
-class RunQuery(Struct, frozen=True):
-    run: str
-    after: int = 0
-    kinds: list[str] | None = None
-    site: str = ""
-
-
-class FlowState(Struct, frozen=True):
-    """Opens the reply of `get_flow_state`; the bytes of the state's files follow."""
-
-    run: RunInfo
-    state: Packed
-    main: str
-    modules: list[str]
-    left_out: list[str]
-
-
-class OwnResults(Struct, frozen=True):
-    """Opens the reply of `get_results`; the bytes of the state's files follow, then `files`."""
-
-    bundle: Bundle
-    own: OwnState | None
-    files: list[tuple[str, int]]  # what the aggregator's steps wrote: path and size
-
-
-class EnvoyInfo(Struct, frozen=True):
-    name: str
-    state: Literal["waiting", "running", "offline"]
-    last_heard: float | None  # seconds ago
-    version: str
-    run: str | None
-    load: Load | None = None
-
-
-class FederationInfo(Struct, frozen=True):
-    director: Literal["waiting", "running"]
-    envoys: list[EnvoyInfo]
-
-    def table(self) -> str:
-        rows = (
-            (
-                e.name,
-                e.state,
-                e.last_heard and f"{duration(e.last_heard)} ago",
-                e.version or None,
-                e.run,
-            )
-            for e in self.envoys
-        )
-        return table(["NAME", "STATE", "LAST HEARD", "VERSION", "RUN"], rows)
+# Small calls
 
 
 class Certificate(Struct, frozen=True):

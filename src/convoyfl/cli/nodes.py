@@ -127,7 +127,8 @@ def start_director(options: Namespace) -> None:
 
 
 def start_envoy(options: Namespace) -> None:
-    from convoyfl.envoy.node import EnvoyPlan, serve
+    from convoyfl.envoy.plan import EnvoyPlan
+    from convoyfl.envoy.server import serve
 
     config = read_config(options, "envoy.yaml", "envoy_config.yaml")
     settings, credentials = config.settings(EnvoySettings), _own_credentials(options, config)

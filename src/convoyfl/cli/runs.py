@@ -10,7 +10,8 @@ import msgspec
 from convoyfl.cli import exporting
 from convoyfl.cli.output import show, when
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Empty, Event, OwnResults, Resumption, RunInfo, RunQuery
+from convoyfl.messages import Empty, Resumption
+from convoyfl.reports import Event, OwnResults, RunInfo, RunQuery
 from convoyfl.runtime.client import SILENCE, Client, user_identity
 from convoyfl.runtime.progress import event_line, output_lines
 from convoyfl.runtime.remote_run import RemoteRun

@@ -20,7 +20,7 @@ from convoyfl.codec.nodes import Recipe
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.shelf import Bytes, Shelf
 from convoyfl.codec.vocabulary import Vocabulary, dotted
-from convoyfl.codec.walk import ATOMS, is_tensor_type
+from convoyfl.codec.walk import ATOMS
 from convoyfl.messages import Packed
 
 _SEQUENCES: dict[type, int] = {
@@ -286,29 +286,3 @@ def _hides_its_parts(value: Any) -> bool:
     return not isinstance(value, dict | list | tuple | set | np.ndarray) and (
         type(value).__module__ != "collections"
     )
-
-
-class Inspector(Encoder):
-    """Applies a guard to values that stay in this process, as if they were being sent."""
-
-    def __init__(self, guard: Guard) -> None:
-        sink: Any = types.SimpleNamespace(add=lambda data: 0)
-        super().__init__(sink, Vocabulary("", lambda module: False), guard)
-
-    def array(self, value: NDArray[Any], depth: int) -> Any:
-        return None
-
-    def other(self, value: Any, depth: int) -> Any:
-        return None if is_tensor_type(type(value)) else super().other(value, depth)
-
-    def name(self, value: Any, name: str) -> Any:
-        return None
-
-    def may_build(self, make: Any, tag: int) -> bool:
-        return True
-
-    def reduce(self, value: Any) -> Any:
-        try:
-            return super().reduce(value)
-        except Refused:
-            return "a handle, with nothing inside to look at"

@@ -1,8 +1,11 @@
 """The error for a value that may not travel, with the path that leads to it."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TypeVar
 
 from convoyfl.errors import FlowError
+
+T = TypeVar("T")
 
 
 class Refused(FlowError):
@@ -44,3 +47,17 @@ class Refused(FlowError):
 
     def __str__(self) -> str:
         return self.describe()
+
+
+def leaving_out(
+    encode: Callable[[], T], refusals: dict[str, str], may_leave: Callable[[str], bool] = bool
+) -> T:
+    """Call `encode` until it works. It must skip what is in `refusals`, which gets each cause."""
+    while True:
+        try:
+            return encode()
+        except Refused as refused:
+            name = str(refused.attribute or "")
+            if not name or name in refusals or not may_leave(name):
+                raise
+            refusals[name] = refused.problem.partition(". ")[0].rstrip(".") + "."

@@ -13,7 +13,6 @@ from convoyfl.errors import Failure
 from convoyfl.jobs import Failed, StepDone
 from convoyfl.messages import (
     ENDED,
-    Event,
     Heartbeat,
     Orders,
     Resumption,
@@ -22,6 +21,7 @@ from convoyfl.messages import (
     TaskId,
     TaskResult,
 )
+from convoyfl.reports import Event
 
 
 class DirectorCore:

@@ -7,7 +7,8 @@ from convoyfl.core.links import Link
 from convoyfl.core.state import Command, Dismiss, Drive, Record, RunState, Save, Send
 from convoyfl.errors import Failure, Kind
 from convoyfl.jobs import Advance, SiteInput
-from convoyfl.messages import Event, Metric, Orders, Packed, Status, Task, TaskId, encode
+from convoyfl.messages import Metric, Orders, Packed, Status, Task, TaskId, encode
+from convoyfl.reports import Event
 from convoyfl.text import bounded
 
 

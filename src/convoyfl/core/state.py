@@ -8,7 +8,6 @@ from convoyfl.errors import Failure
 from convoyfl.jobs import Advance, Cursor
 from convoyfl.messages import (
     Blob,
-    Event,
     Invitation,
     Orders,
     OwnState,
@@ -19,6 +18,7 @@ from convoyfl.messages import (
     TaskResult,
     files_of,
 )
+from convoyfl.reports import Event
 
 
 class Part(Struct, array_like=True):

@@ -7,8 +7,8 @@ from convoyfl.core.director import DirectorCore
 from convoyfl.core.run import ActiveRun
 from convoyfl.core.state import RunState
 from convoyfl.errors import AGGREGATOR
-from convoyfl.messages import RunInfo, Wait
-from convoyfl.text import listing
+from convoyfl.reports import RunInfo, Wait
+from convoyfl.text import duration, listing
 
 
 def describe(core: DirectorCore, state: RunState, now: float) -> RunInfo:
@@ -56,7 +56,10 @@ def _round_waits(run: ActiveRun, now: float) -> list[Wait]:
     present = sorted(run.rounds.pending - run.rounds.away)
     if working := [site for site in present if run.links[site].connected]:
         left = rules.cutoff - waited if rules.cutoff and waited < rules.cutoff else None
-        waits.append(Wait(working, f"running step {run.state.cursor.step}", waited, left))
+        reason = f"running step {run.state.cursor.step}"
+        if rules.step_timeout is not None:  # no deadline of the round's: a task has several steps
+            reason += f"; each step may take {duration(rules.step_timeout)}"
+        waits.append(Wait(working, reason, waited, left))
     if silent := [site for site in present if not run.links[site].connected]:
         links = [run.links[site] for site in silent]
         left = max(link.lost_at(rules.lost_after) for link in links) - now

@@ -14,7 +14,8 @@ from convoyfl.director.journal import Journal
 from convoyfl.director.ledger import Ledger
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
 from convoyfl.jobs import Advance, Failed, PrivateSource, Setup, StepDone
-from convoyfl.messages import ENDED, Event, Orders, RunInfo, files_of
+from convoyfl.messages import ENDED, Orders, files_of
+from convoyfl.reports import Event, RunInfo
 from convoyfl.settings import DirectorSettings
 from convoyfl.store import crashpoints
 from convoyfl.supervisor import environment

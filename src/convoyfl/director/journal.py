@@ -7,7 +7,8 @@ import msgspec
 
 from convoyfl.core.state import RunState
 from convoyfl.errors import StorageError
-from convoyfl.messages import Event, Experiment, RunInfo, encode
+from convoyfl.messages import Experiment, encode
+from convoyfl.reports import Event, RunInfo
 from convoyfl.store.database import Database
 
 _SCHEMA = """

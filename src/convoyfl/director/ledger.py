@@ -11,7 +11,8 @@ from convoyfl import limits
 from convoyfl.core.state import Record, RunState
 from convoyfl.director.journal import Journal
 from convoyfl.errors import StorageError
-from convoyfl.messages import ENDED, Event, Experiment, RunInfo
+from convoyfl.messages import ENDED, Experiment
+from convoyfl.reports import Event, RunInfo
 from convoyfl.store import crashpoints
 
 log = logging.getLogger("convoyfl")

@@ -17,20 +17,15 @@ from convoyfl.errors import AGGREGATOR, StorageError, UnknownRun
 from convoyfl.messages import (
     ENDED,
     Empty,
-    EnvoyInfo,
     Experiment,
-    FederationInfo,
-    FlowState,
     Offer,
-    OwnResults,
     Packed,
-    Progress,
     Resumption,
-    RunQuery,
     Submission,
     encode,
     files_of,
 )
+from convoyfl.reports import EnvoyInfo, FederationInfo, FlowState, OwnResults, Progress, RunQuery
 from convoyfl.store import crashpoints
 from convoyfl.store.folder import files_under
 from convoyfl.text import bounded, check_name, listing, nearest

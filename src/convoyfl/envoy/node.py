@@ -4,10 +4,8 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,13 +15,12 @@ from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.link import Link
 from convoyfl.envoy.load import LoadMeter
-from convoyfl.envoy.review import judge
-from convoyfl.errors import StorageError
-from convoyfl.jobs import Failed, PrivateSource, Ready, Setup, TaskDone, Work
+from convoyfl.envoy.plan import EnvoyPlan
+from convoyfl.envoy.review import Reviewer
+from convoyfl.errors import Failure, StorageError
+from convoyfl.jobs import Failed, Ready, Setup, TaskDone, Work
 from convoyfl.messages import (
-    Experiment,
     Heartbeat,
-    Invitation,
     Orders,
     Output,
     OwnState,
@@ -32,42 +29,11 @@ from convoyfl.messages import (
     TaskResult,
     files_of,
 )
-from convoyfl.settings import EnvoySettings
 from convoyfl.store import crashpoints
-from convoyfl.store.folder import doorbell, locked
-from convoyfl.supervisor import environment, leftovers
 from convoyfl.supervisor.process import Place, Worker, supervised, supervision_failure
 from convoyfl.supervisor.turns import Turns
-from convoyfl.transport.identity import Identity
-from convoyfl.transport.transfer import together
 
 log = logging.getLogger("convoyfl")
-
-
-@dataclass(frozen=True)
-class EnvoyPlan:
-    folder: Path
-    work_root: Path
-    identity: Identity
-    settings: EnvoySettings
-    private: PrivateSource
-
-
-async def serve(plan: EnvoyPlan, on_ready: Callable[[], None]) -> None:
-    """Run until cancelled. `on_ready` is called once the Director has first answered."""
-    with locked(plan.folder, "Envoy"), closing(Journal(plan.folder)) as journal:
-        leftovers.sweep(plan.folder / "workers")
-        envoy = Envoy(plan, journal)
-
-        async def announce() -> None:
-            await envoy.link.connected.wait()
-            on_ready()
-
-        try:
-            with doorbell(plan.folder, envoy.operator_decided), envoy.monitored():
-                await together(envoy.link.hold(), envoy.load.keep_sampling(), announce())
-        finally:
-            await envoy.close()
 
 
 class Envoy:
@@ -78,64 +44,46 @@ class Envoy:
         self._files = SiteFiles.create(plan.folder, plan.work_root)
         self._files.sweep_at_start(journal.holding)
         journal.hold_reserve()
-        self._core = core.EnvoyCore(self._site, secrets.token_hex(8), journal.holdings())
+        self.core = core.EnvoyCore(self._site, secrets.token_hex(8), journal.holdings())
         self.load = LoadMeter(self._heartbeat)
         self.link = Link(plan.identity, self.load.heartbeat, self._ordered)
-        self._observer: Callable[[TaskDone | Failed], None] | None = None
-        self._experiment: Experiment | None = None
-        self._python = ""
+        self.observer: Callable[[TaskDone | Failed], None] | None = None
+        self._reviewer = Reviewer(plan, journal, self.link, self._decided)
         self._worker: Worker | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._turns = Turns(on_idle=self.link.beat)
-        self._review: asyncio.Task[None] | None = None
         self._transfer: asyncio.Task[None] | None = None
         self._note_activity(None, "waiting")
 
-    def monitored(self) -> AbstractContextManager[None]:
-        plan, connected = self._plan, self.link.connected
-        if plan.settings.monitoring_port is None:
-            return nullcontext()
-        from convoyfl.envoy.metrics import EnvoyMetrics
-        from convoyfl.monitoring.node import node_registry
-        from convoyfl.monitoring.port import operators_port
-
-        registry = node_registry("envoy", plan.folder)
-        self._observer = EnvoyMetrics(self._core, self.link, plan.identity, registry).observe
-        return operators_port(
-            plan.settings.monitoring_host,
-            plan.settings.monitoring_port,
-            registry,
-            lambda: None if connected.is_set() else "The Envoy is not connected to its Director.",
-        )
-
     async def close(self) -> None:
-        tasks = [t for t in (self._review, self._transfer) if t]
+        tasks = [t for t in (self._reviewer.task, self._transfer) if t]
         for task in tasks:
             task.cancel()
         await asyncio.gather(self._turns.cancel(), *tasks, return_exceptions=True)
 
     def operator_decided(self) -> None:
-        invitation = self._core.invitation
-        current = invitation.run if invitation and self._core.is_willing() else None
-        self._core.forget(
-            [r for r in self._core.holdings if r != current and not self._journal.holding(r)]
+        invitation = self.core.invitation
+        current = invitation.run if invitation and self.core.is_willing() else None
+        self.core.forget(
+            [r for r in self.core.holdings if r != current and not self._journal.holding(r)]
         )
         if invitation:
-            self._start_review(invitation)
+            self._reviewer.start(invitation, is_taking_part=current is not None)
 
     def _heartbeat(self, first: bool) -> Heartbeat:
         # Not waiting until a dismissed worker has really gone, and its GPU memory with it.
-        return replace(self._core.heartbeat(first), busy=self._turns.is_busy)
+        return replace(self.core.heartbeat(first), busy=self._turns.is_busy)
 
     def _ordered(self, orders: Orders) -> None:
-        if orders.time_to_quit and self._core.invitation:
+        if orders.time_to_quit and self.core.invitation:
             log.info("The run has ended; waiting for the next.", extra=self._context())
             self._note_activity(None, "waiting")
-        self._core.ordered(orders)
+            self._reviewer.forget()
+        self.core.ordered(orders)
         self._act()
 
     def _act(self) -> None:
-        for command in self._core.take_commands():
+        for command in self.core.take_commands():
             match command:
                 case core.RunTask(holding, task):
                     self._run_task(holding, task)
@@ -160,53 +108,19 @@ class Envoy:
                 case core.StartWorker(own):
                     self._start_worker(own)
                 case core.Review(invitation):
-                    self._experiment = None
-                    self._start_review(invitation)
+                    self._reviewer.forget()
+                    self._reviewer.start(invitation)
                 case core.Tidy(holding):
                     self._turns.add(partial(self._tidy, holding))
 
-    # Deciding whether to take part
-
-    def _start_review(self, invitation: Invitation) -> None:
-        if self._review:
-            self._review.cancel()
-        self._review = asyncio.create_task(self._decide(invitation))
-
-    async def _decide(self, invitation: Invitation) -> None:
-        settings, experiment = self._plan.settings, self._experiment
-        try:
-            experiment = experiment or await self.link.get_experiment(invitation)
-            if invitation != self._core.invitation:
-                return
-            self._experiment = experiment
-            stance = judge(invitation, experiment.bundle, self._site, settings, self._journal)
-            if stance.answer == "willing" and not self._core.is_willing():
-                stance = await self._prepare(invitation, experiment)
-            elif stance.answer == "willing":
-                return
-        except Exception as error:
-            stance = Stance(invitation, "refused", supervision_failure(error).text)
-        if invitation == self._core.invitation:
-            doing = stance.reason if stance.answer != "willing" else "taking part"
-            log.info(f"Invited by {invitation.owner}: {doing}", extra=self._context())
-            self._note_activity(invitation.run, doing)
-            self._core.reviewed(stance)
-            self._act()
-
-    async def _prepare(self, invitation: Invitation, experiment: Experiment) -> Stance:
-        may_install, folder = self._plan.settings.install_requirements, self._plan.folder
-
-        def installing() -> None:
-            self._core.reviewed(Stance(invitation, "deciding", "installing packages"))
-            self._act()
-
-        found = await environment.prepare(
-            experiment.bundle, self._site, may_install, folder / "environments", installing
-        )
-        self._python = found.python
-        for notice in found.notices:
-            self.link.send(Output(invitation.run, "notice", notice))
-        return Stance(invitation, "willing", found.problem)
+    def _decided(self, stance: Stance) -> None:
+        if stance.invitation != self.core.invitation:
+            return
+        doing = stance.reason if stance.answer != "willing" else "taking part"
+        log.info(f"Invited by {stance.invitation.owner}: {doing}", extra=self._context())
+        self._note_activity(stance.invitation.run, doing)
+        self.core.reviewed(stance)
+        self._act()
 
     # Transfers
 
@@ -215,7 +129,7 @@ class Envoy:
         crashpoints.reach("envoy.after_task")
         folder = self._files.blobs(task.id.run)
         if all(map(folder.has, task.files().values())):
-            self._core.fetched(task.id)
+            self.core.fetched(task.id)
             self._act()
             return
 
@@ -226,7 +140,7 @@ class Envoy:
             except StorageError as error:
                 failed = self._own_failure(error)
             self._transfer = None
-            self._core.fetched(task.id, failed)
+            self.core.fetched(task.id, failed)
             self._act()
 
         self._transfer = asyncio.create_task(fetch())
@@ -238,7 +152,7 @@ class Envoy:
                 crashpoints.reach("envoy.after_upload")
                 self.link.send(result)
             except StorageError as error:
-                self._core.not_kept(self._own_failure(error), result.task.run)
+                self.core.not_kept(self._own_failure(error), result.task.run)
             self._transfer = None
             self._act()
 
@@ -257,11 +171,11 @@ class Envoy:
             crashpoints.reach("envoy.after_commit")
         except StorageError as error:
             self._journal.spend_reserve()
-            return not self._core.not_kept(self._own_failure(error), holding.run)
+            return not self.core.not_kept(self._own_failure(error), holding.run)
         return True
 
     async def _tidy(self, holding: core.Holding) -> None:
-        invitation = self._core.invitation
+        invitation = self.core.invitation
         if invitation is None or invitation.run != holding.run:
             with suppress(StorageError, OSError):
                 self._journal.keep(holding)  # first, or the journal could name a file that is gone
@@ -274,38 +188,36 @@ class Envoy:
         return failed
 
     def _record_error(self, failed: Failed) -> None:
-        if self._observer:
-            self._observer(failed)
+        if self.observer:
+            self.observer(failed)
         # The log gets what the Director gets, since logs are often shipped elsewhere.
         context = self._context()
-        log.warning(
-            f"{failed.kind}: {failed.text.splitlines()[-1 if failed.kind == 'exception' else 0]}",
-            extra=context,
-        )
+        failure = Failure(self._site, failed.kind, failed.step, context["round"] or 0, failed.text)
+        log.warning(failure.summary, extra=context)
         if failed.kind == "storage":
             self._journal.spend_reserve()
         with suppress(StorageError):
             text = failed.full_text or failed.text
-            self._journal.add_error(context["run"] or "", context["round"] or 0, failed.step, text)
+            self._journal.add_error(context["run"] or "", failure.round, failed.step, text)
 
     def _note_activity(self, run: str | None, doing: str) -> None:
         with suppress(StorageError):
             self._journal.set_activity(run, doing)
 
     def _context(self) -> dict[str, Any]:
-        invitation, task = self._core.invitation, self._core.task
+        invitation, task = self.core.invitation, self.core.task
         run = invitation.run if invitation else None
         return {"run": run, "round": task.id.round if task else None, "site": self._site}
 
     # The Collaborator
 
     def _start_worker(self, own: OwnState | None) -> None:
-        assert self._core.invitation and self._experiment
-        run, settings = self._core.invitation.run, self._plan.settings
+        assert self.core.invitation and self._reviewer.experiment
+        run, settings = self.core.invitation.run, self._plan.settings
         setup = Setup(
             run,
             self._site,
-            self._experiment,
+            self._reviewer.experiment,
             str(self._files.blobs(run).path),
             self._plan.private,
             own,
@@ -315,8 +227,8 @@ class Envoy:
         self._supervisor = self._turns.add(partial(self._supervise, setup))
 
     async def _supervise(self, setup: Setup) -> None:
-        blobs = self._files.blobs(setup.run)
-        place = Place(self._plan.folder / "workers", self._files.work(setup.run), self._python)
+        blobs, work = self._files.blobs(setup.run), self._files.work(setup.run)
+        place = Place(self._plan.folder / "workers", work, self._reviewer.python)
         try:
             blobs.create()
             async with supervised(
@@ -331,18 +243,18 @@ class Envoy:
                         crashpoints.reach("envoy.before_sync")
                         await blobs.sync(files_of(reply.state, reply.own.graph))
                         log.info("task finished", extra=self._context())
-                        if self._observer:
-                            self._observer(reply)
-                        self._core.worker_finished(reply)
+                        if self.observer:
+                            self.observer(reply)
+                        self.core.worker_finished(reply)
                     elif isinstance(reply, Ready):
-                        self._core.worker_ready()
+                        self.core.worker_ready()
                     elif isinstance(reply, Failed):
                         self._record_error(reply)
-                        self._core.worker_failed(reply)
+                        self.core.worker_failed(reply)
                     self._act()
         except Exception as error:
             if self._supervisor is asyncio.current_task():
-                self._core.worker_failed(self._own_failure(error))
+                self.core.worker_failed(self._own_failure(error))
                 self._act()
 
     def _run_task(self, holding: core.Holding, task: Task) -> None:

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from convoyfl.messages import ENDED, Empty, Event, Progress, RunInfo, RunQuery
+from convoyfl.messages import ENDED, Empty
+from convoyfl.reports import Event, Progress, RunInfo, RunQuery
 from convoyfl.runtime.progress import say
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection, persist

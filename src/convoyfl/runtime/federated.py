@@ -14,8 +14,9 @@ from convoyfl.errors import ConvoyError
 from convoyfl.flow import analysis
 from convoyfl.flow.spec import FLSpec, RunRequest, Runtime, adopt_run
 from convoyfl.loading import refuse_during_import
-from convoyfl.messages import Empty, Offer, Resumption, RunQuery, Submission, files_of
+from convoyfl.messages import Empty, Offer, Resumption, Submission, files_of
 from convoyfl.policy import Policy
+from convoyfl.reports import RunQuery
 from convoyfl.runtime.client import SILENCE, Client, user_identity
 from convoyfl.runtime.handle import Run, new_run_id
 from convoyfl.runtime.options import Types, type_names, type_rule

@@ -11,7 +11,8 @@ from convoyfl.codec.decoder import load
 from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
-from convoyfl.messages import Blob, Bundle, FlowState, RunQuery, files_of
+from convoyfl.messages import Blob, Bundle, files_of
+from convoyfl.reports import FlowState, RunQuery
 from convoyfl.runtime.client import SILENCE, Client
 from convoyfl.store.blobs import BlobFolder
 from convoyfl.transport import calls

@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any
 
 from convoyfl.errors import Failure
-from convoyfl.messages import Event, RunInfo, Status
+from convoyfl.messages import Status
+from convoyfl.reports import Event, RunInfo
 
 
 def new_run_id() -> str:

@@ -18,7 +18,8 @@ from convoyfl.flow.recording import recording
 from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
 from convoyfl.flow.spec import FLSpec, blank
 from convoyfl.jobs import Cursor
-from convoyfl.messages import ENDED, Event, Metric, RunInfo, Status, TypeRule
+from convoyfl.messages import ENDED, Metric, Status, TypeRule
+from convoyfl.reports import Event, RunInfo
 from convoyfl.runtime.handle import Run, new_run_id
 from convoyfl.runtime.simulated_sites import Report, Sites, enforce
 from convoyfl.runtime.snapshots import Snapshot, Snapshots

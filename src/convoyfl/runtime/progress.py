@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from convoyfl.errors import AGGREGATOR
-from convoyfl.messages import Event, Progress, RunInfo
+from convoyfl.reports import Event, Progress, RunInfo
 from convoyfl.text import listing, one_line, printable, quoted, without_colours
 
 _WORTH_TELLING = 1.0  # seconds that a wait has lasted

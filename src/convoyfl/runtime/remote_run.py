@@ -7,7 +7,8 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from convoyfl.errors import ConvoyError, ExperimentFailed, ExperimentStopped
-from convoyfl.messages import ENDED, Bundle, Event, RunInfo, RunQuery
+from convoyfl.messages import ENDED, Bundle
+from convoyfl.reports import Event, RunInfo, RunQuery
 from convoyfl.runtime.client import BRIEFLY, Client
 from convoyfl.runtime.handle import Run
 from convoyfl.runtime.progress import Display, say

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from convoyfl.codec.encoder import Inspector
 from convoyfl.codec.guard import Guard
+from convoyfl.codec.inspector import Inspector
 from convoyfl.flow.copying import copy_for_join, copy_state
 from convoyfl.flow.participants import Collaborator
 from convoyfl.flow.recording import recording

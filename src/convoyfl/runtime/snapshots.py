@@ -6,7 +6,7 @@ from typing import Any
 
 from convoyfl.codec.buffers import Packer, unpack
 from convoyfl.codec.local import LocalDecoder, LocalEncoder
-from convoyfl.codec.refusal import Refused
+from convoyfl.codec.refusal import leaving_out
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.messages import Packed, files_of
@@ -33,18 +33,19 @@ class Snapshots:
 
     def take(self, attributes: dict[str, Any]) -> Snapshot:
         """An attribute that cannot be copied, such as a lock, is kept as it is."""
-        attributes, uncopied = dict(attributes), dict[str, Any]()
-        while True:
+        uncopied: dict[str, str] = {}
+
+        def encode() -> Packed:
             packer = Packer(self._shelf)
-            try:
-                tree = LocalEncoder(packer, self.vocabulary, {}, careful=True).attributes(
-                    attributes
-                )
-                return Snapshot(self, packer.finish(tree), uncopied)
-            except Refused as refused:
-                uncopied[str(refused.attribute)] = attributes.pop(str(refused.attribute))
-            finally:
-                self._shelf.settle()
+            kept = {name: value for name, value in attributes.items() if name not in uncopied}
+            encoder = LocalEncoder(packer, self.vocabulary, {}, careful=True)
+            return packer.finish(encoder.attributes(kept))
+
+        try:
+            packed = leaving_out(encode, uncopied)
+        finally:
+            self._shelf.settle()
+        return Snapshot(self, packed, {name: attributes[name] for name in uncopied})
 
     def keep_only(self, snapshot: Snapshot) -> None:
         needed = files_of(snapshot.packed)

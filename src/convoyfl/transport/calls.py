@@ -9,6 +9,7 @@ import msgspec
 
 from convoyfl import limits
 from convoyfl import messages as m
+from convoyfl import reports as r
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, UnknownRun, Unreachable
 
 SERVICE = "convoyfl.Director"
@@ -41,7 +42,7 @@ SERVER_OPTIONS = [
     ("grpc.keepalive_timeout_ms", 600_000),
     ("grpc.http2.ping_timeout_ms", 600_000),
     # gRPC's own estimate takes a busy Director for a long link, and lets 50 MB of an upload pile
-    # up. This window carries 160 MB/s over a round trip of 100 ms, four times what TCP's usual does.
+    # up. This window carries 160 MB/s over a round trip of 100 ms; TCP's default carries 40.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 16 * limits.MIB),
     ("grpc.http2.max_frame_size", 2 * limits.MIB),
@@ -92,16 +93,16 @@ GET_EXPERIMENT = _call("get_experiment", SITE, m.Invitation, m.Experiment)
 GET_TIME = _call("get_time", SITE, m.Empty, m.Clock)
 GET_BLOBS = _call("get_blobs", SITE, m.Fetch, m.Empty)
 PUT_BLOBS = _call("put_blobs", SITE + USER, m.Offer, m.Wanted)
-SUBMIT = _call("submit", USER, m.Submission, m.RunInfo)
-RESUME = _call("resume", USER, m.Resumption, m.Event)
-STOP = _call("stop", USER, m.RunQuery, m.RunInfo)
-SKIP = _call("skip", USER, m.RunQuery, m.RunInfo)
-DELETE = _call("delete", USER, m.RunQuery, m.Empty)
-GET_RUN = _call("get_run", USER, m.RunQuery, m.Progress)
-WATCH_RUN = _call("watch_run", USER, m.RunQuery, m.Progress)
-GET_FLOW_STATE = _call("get_flow_state", USER, m.RunQuery, m.FlowState)
-GET_RESULTS = _call("get_results", USER, m.RunQuery, m.OwnResults)
-LIST_RUNS = _call("list_runs", USER, m.Empty, list[m.RunInfo])
-GET_FEDERATION = _call("get_federation", USER, m.Empty, m.FederationInfo)
+SUBMIT = _call("submit", USER, m.Submission, r.RunInfo)
+RESUME = _call("resume", USER, m.Resumption, r.Event)
+STOP = _call("stop", USER, r.RunQuery, r.RunInfo)
+SKIP = _call("skip", USER, r.RunQuery, r.RunInfo)
+DELETE = _call("delete", USER, r.RunQuery, m.Empty)
+GET_RUN = _call("get_run", USER, r.RunQuery, r.Progress)
+WATCH_RUN = _call("watch_run", USER, r.RunQuery, r.Progress)
+GET_FLOW_STATE = _call("get_flow_state", USER, r.RunQuery, r.FlowState)
+GET_RESULTS = _call("get_results", USER, r.RunQuery, r.OwnResults)
+LIST_RUNS = _call("list_runs", USER, m.Empty, list[r.RunInfo])
+GET_FEDERATION = _call("get_federation", USER, m.Empty, r.FederationInfo)
 ENROL = _call("enrol", INVITED, m.Certificate, m.Certificate)
 RENEW = _call("renew", SITE + USER, m.Certificate, m.Certificate)

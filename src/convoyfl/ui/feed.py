@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from convoyfl.messages import Empty, FederationInfo, Progress, RunInfo, RunQuery
+from convoyfl.messages import Empty
+from convoyfl.reports import FederationInfo, Progress, RunInfo, RunQuery
 from convoyfl.runtime.client import SILENCE, Client
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection

@@ -13,7 +13,8 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
 from convoyfl.errors import ConvoyError, UnknownRun, Unreachable
-from convoyfl.messages import Resumption, RunQuery
+from convoyfl.messages import Resumption
+from convoyfl.reports import RunQuery
 from convoyfl.runtime.client import Client
 from convoyfl.transport import calls
 from convoyfl.ui import pages

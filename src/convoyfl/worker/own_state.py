@@ -1,6 +1,7 @@
 """Saves and restores all that a node needs to go on as if its worker had never ended."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from convoyfl.bundle.modules import ModuleFinder
@@ -9,7 +10,7 @@ from convoyfl.codec.buffers import Packer, unpack
 from convoyfl.codec.encoder import UNFIT_ATOM
 from convoyfl.codec.local import Key, LocalDecoder, LocalEncoder
 from convoyfl.codec.nodes import without_collector
-from convoyfl.codec.refusal import Refused
+from convoyfl.codec.refusal import Refused, leaving_out
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
@@ -77,27 +78,16 @@ class OwnStateKeeper:
         """Ends a hand-over, whose hashes it reuses for the buffers that were just sent."""
         try:
             self._baseline.update(self.private)
-            return self._save(attributes, hidden, self._baseline.beyond_saving())
+            # No failure yet: the live worker goes on, and only a restart would miss these.
+            unsaved = self._baseline.beyond_saving()
+            encode = partial(self._encode, attributes, hidden, unsaved)
+            try:
+                return leaving_out(encode, unsaved)
+            except UNFIT_ATOM:
+                self._careful = True
+                return leaving_out(encode, unsaved)
         finally:
             self._shelf.release()
-
-    def _save(
-        self, attributes: dict[str, Any], hidden: list[str], unsaved: dict[str, str]
-    ) -> OwnState:
-        while True:
-            try:
-                return self._encode(attributes, hidden, unsaved)
-            except UNFIT_ATOM:
-                if self._careful:
-                    raise
-                self._careful = True
-            except Refused as refused:
-                if refused.attribute is None or refused.attribute in unsaved:
-                    raise
-                # No failure yet: the live worker goes on, and only a restart would miss it.
-                unsaved[str(refused.attribute)] = (
-                    refused.problem.partition(". ")[0].rstrip(".") + "."
-                )
 
     def _encode(
         self, attributes: dict[str, Any], hidden: list[str], unsaved: dict[str, str]

@@ -14,7 +14,7 @@ from convoyfl.bundle.load import differing_numbers, install, vocabulary_of
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
-from convoyfl.codec.refusal import Refused
+from convoyfl.codec.refusal import Refused, leaving_out
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.errors import AGGREGATOR
@@ -182,13 +182,10 @@ class AggregatorRole(_Role):
     def _checkpoint(self) -> tuple[Packed, list[str]]:
         """The last known state. An underscore attribute that cannot travel stays at this node."""
         self._checkpoint_guard.protect(self._side.private)
-        attributes, left_out = dict(vars(self._flow)), list[str]()
-        while True:
-            try:
-                return self._pack(attributes, self._checkpoint_guard), left_out
-            except Refused as refused:
-                name = str(refused.attribute)
-                if is_public(name):
-                    raise
-                del attributes[name]
-                left_out.append(name)
+        left_out: dict[str, str] = {}
+
+        def encode() -> Packed:
+            kept = {name: value for name, value in vars(self._flow).items() if name not in left_out}
+            return self._pack(kept, self._checkpoint_guard)
+
+        return leaving_out(encode, left_out, lambda name: not is_public(name)), list(left_out)

@@ -1,0 +1,36 @@
+"""Applies a guard to values that stay in this process, as if they were being sent."""
+
+import types
+from typing import Any
+
+from numpy.typing import NDArray
+
+from convoyfl.codec.encoder import Encoder
+from convoyfl.codec.guard import Guard
+from convoyfl.codec.refusal import Refused
+from convoyfl.codec.vocabulary import Vocabulary
+from convoyfl.codec.walk import is_tensor_type
+
+
+class Inspector(Encoder):
+    def __init__(self, guard: Guard) -> None:
+        sink: Any = types.SimpleNamespace(add=lambda data: 0)
+        super().__init__(sink, Vocabulary("", lambda module: False), guard)
+
+    def array(self, value: NDArray[Any], depth: int) -> Any:
+        return None
+
+    def other(self, value: Any, depth: int) -> Any:
+        return None if is_tensor_type(type(value)) else super().other(value, depth)
+
+    def name(self, value: Any, name: str) -> Any:
+        return None
+
+    def may_build(self, make: Any, tag: int) -> bool:
+        return True
+
+    def reduce(self, value: Any) -> Any:
+        try:
+            return super().reduce(value)
+        except Refused:
+            return "a handle, with nothing inside to look at"

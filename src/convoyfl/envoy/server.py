@@ -1,0 +1,47 @@
+"""Starts an Envoy: its folder, its link and its monitoring port."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+
+from convoyfl.envoy.journal import Journal
+from convoyfl.envoy.node import Envoy
+from convoyfl.envoy.plan import EnvoyPlan
+from convoyfl.store.folder import doorbell, locked
+from convoyfl.supervisor import leftovers
+from convoyfl.transport.transfer import together
+
+
+async def serve(plan: EnvoyPlan, on_ready: Callable[[], None]) -> None:
+    """Run until cancelled. `on_ready` is called once the Director has first answered."""
+    with locked(plan.folder, "Envoy"), closing(Journal(plan.folder)) as journal:
+        leftovers.sweep(plan.folder / "workers")
+        envoy = Envoy(plan, journal)
+
+        async def announce() -> None:
+            await envoy.link.connected.wait()
+            on_ready()
+
+        try:
+            with doorbell(plan.folder, envoy.operator_decided), _monitored(plan, envoy):
+                await together(envoy.link.hold(), envoy.load.keep_sampling(), announce())
+        finally:
+            await envoy.close()
+
+
+def _monitored(plan: EnvoyPlan, envoy: Envoy) -> AbstractContextManager[None]:
+    if plan.settings.monitoring_port is None:
+        return nullcontext()
+    from convoyfl.envoy.metrics import EnvoyMetrics
+    from convoyfl.monitoring.node import node_registry
+    from convoyfl.monitoring.port import operators_port
+
+    registry, connected = node_registry("envoy", plan.folder), envoy.link.connected
+    envoy.observer = EnvoyMetrics(envoy.core, envoy.link, plan.identity, registry).observe
+    return operators_port(
+        plan.settings.monitoring_host,
+        plan.settings.monitoring_port,
+        registry,
+        lambda: (
+            None if envoy.link.connected.is_set() else "The Envoy is not connected to its Director."
+        ),
+    )
