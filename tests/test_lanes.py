@@ -53,3 +53,8 @@ def test_transfers_that_keep_the_director_busy_run_two_at_a_time(director_speed)
 
 def test_a_director_that_is_short_of_cpu_does_not_blame_the_links():
     assert most_at_once(100e6, director_speed=1e9, cores_in_use=0.6) == 2
+
+
+@pytest.mark.parametrize("link_speed", [1e3, 5e6])
+def test_slow_links_hold_nobody_up_even_at_a_busy_director(link_speed):
+    assert most_at_once(link_speed, director_speed=1e9, cores_in_use=0.6) == SITES

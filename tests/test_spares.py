@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,9 +58,33 @@ def test_a_backup_made_of_hard_links_keeps_its_bytes(tmp_path, tmp_path_factory,
 
 
 def test_a_disk_with_little_room_gets_no_spares(tmp_path, old, monkeypatch):
-    monkeypatch.setattr(blobs, "_ROOM_FOR_SPARES", 1 << 60)
+    monkeypatch.setattr(blobs, "_HEADROOM", 1 << 60)
     BlobFolder(tmp_path).sweep([], leave_spares=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_spares_give_way_before_a_transfer_is_refused(tmp_path, old, monkeypatch):
+    folder = BlobFolder(tmp_path)
+    folder.sweep([], leave_spares=True)
+
+    def usage(path):
+        return SimpleNamespace(free=0 if any(path.iterdir()) else 1 << 30)
+
+    monkeypatch.setattr("shutil.disk_usage", usage)
+    assert folder.wanted([old[0]]) == [(old[0].digest, 0)]
+
+
+def test_a_stale_receiver_does_not_put_a_spare_in_place_of_a_file_under_way(tmp_path, old):
+    folder, blob = BlobFolder(tmp_path), Blob(new_hash(NEW).hexdigest(), SIZE)
+    folder.sweep([], leave_spares=True)
+    folder.partial(blob.digest).write_bytes(NEW[:1000])
+
+    async def cut():
+        raise Unreachable("cut")
+
+    with pytest.raises(Unreachable):
+        asyncio.run(receive_files(folder, {blob.digest: blob}, [(blob.digest, 0)], cut))
+    assert folder.partial(blob.digest).read_bytes() == NEW[:1000]
 
 
 @pytest.mark.parametrize("node_restarts", [False, True])

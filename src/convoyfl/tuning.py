@@ -39,5 +39,7 @@ def finish_before_yielding() -> None:
 
 
 def _mallopt(option: int, value: int) -> None:
+    if any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        return  # the operator has chosen
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # only glibc has it
         mallopt(option, value)

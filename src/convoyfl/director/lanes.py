@@ -20,6 +20,7 @@ _SMALL = 4 * limits.MIB
 _PERIOD = 0.1
 _MOSTLY = 0.8  # of its time, spent waiting for the link
 _BUSY = 0.3  # of a core: a Director that works this hard is itself what its transfers wait for
+_SLOW = 20  # chunks a second: below this the link is to blame, however busy the Director is
 
 
 class Lane:
@@ -29,7 +30,7 @@ class Lane:
         self._taken_from = taken_from
         self._cpu = cpu
         self._loop = asyncio.get_running_loop()
-        self._waited = 0.0
+        self._waited = self._chunks_behind = 0.0
         self._waiting_since: float | None = None
         self._review_soon()
 
@@ -38,6 +39,7 @@ class Lane:
         try:
             return await sending_or_receiving
         finally:
+            self._chunks_behind -= 1
             self._waited, self._waiting_since = self._waited_by(self._loop.time()), None
 
     def _waited_by(self, now: float) -> float:
@@ -51,7 +53,9 @@ class Lane:
     def _review(self, since: float, waited: float, cpu: float) -> None:
         now = self._loop.time()
         mostly_waited = self._waited_by(now) - waited > _MOSTLY * (now - since)
-        if mostly_waited and self._cpu() - cpu < _BUSY * (now - since):
+        self._chunks_behind = max(self._chunks_behind + _SLOW * (now - since), 0)
+        is_slow = self._chunks_behind > _SLOW / 2
+        if mostly_waited and (is_slow or self._cpu() - cpu < _BUSY * (now - since)):
             self.give_away()
         self._review_soon()
 

@@ -51,6 +51,7 @@ class SiteCalls:
         self.versions: dict[str, str] = {}
         self.loads: dict[str, Load] = {}
         self._lanes = Lanes()
+        self._uploads: dict[str, Exchange] = {}
         self._hub = hub
         self._core = hub.core
 
@@ -214,6 +215,10 @@ class SiteCalls:
             if not self._asked(site, task.id):
                 raise ConvoyError("The task is over.")
 
+        # An Envoy gives a stalled upload up before we do, and two must not write one file.
+        if stale := self._uploads.get(site):
+            stale.end(Unreachable("A newer upload has replaced this one."))
+        self._uploads[site] = exchange
         try:
             async with self._lane(site, sum(blob.size for blob in blobs.values())) as lane:
                 self._require_task(site, task.id)
@@ -225,6 +230,9 @@ class SiteCalls:
             if self._asked(site, task.id):
                 self._hub.storage_failed(task.id.run, error)
             raise ConvoyError("The task is over.") from None
+        finally:
+            if self._uploads.get(site) is exchange:
+                del self._uploads[site]
 
     def _lacking(self, folder: BlobFolder, blobs: dict[str, Blob], task: Task) -> dict[str, Blob]:
         """What the site sends back unchanged is not sent at all."""

@@ -41,7 +41,5 @@ def _monitored(plan: EnvoyPlan, envoy: Envoy) -> AbstractContextManager[None]:
         plan.settings.monitoring_host,
         plan.settings.monitoring_port,
         registry,
-        lambda: (
-            None if envoy.link.connected.is_set() else "The Envoy is not connected to its Director."
-        ),
+        lambda: None if connected.is_set() else "The Envoy is not connected to its Director.",
     )

@@ -14,7 +14,7 @@ from convoyfl.codec import mapped
 
 _BLOCK = 1 << 15  # elements summed at a time: the wide sum then stays in the processor's cache
 _SMALL = 1024  # elements in an array, on average
-_MANY = 1 << 19  # elements of all inputs together
+_MANY = 1 << 21  # elements of all inputs together
 _SPAN = 1 << 18  # elements for a thread at a time
 
 Array = NDArray[Any]

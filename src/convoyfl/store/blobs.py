@@ -16,7 +16,6 @@ from convoyfl.store.folder import sync
 from convoyfl.text import size
 
 _HEADROOM = 16 * limits.MIB  # left free for the journal
-_ROOM_FOR_SPARES = 1024 * limits.MIB
 _DIGEST = re.compile("[0-9a-f]{32}")
 _discards = itertools.count()
 
@@ -62,6 +61,8 @@ class BlobFolder:
         if missing:
             self.create()
             needed = sum(blob.size for blob in missing) - sum(held)
+            if needed + _HEADROOM > shutil.disk_usage(self.path).free:
+                _remove(list(self.path.glob(f"{spares.PREFIX}*")))
             if needed + _HEADROOM > (free := shutil.disk_usage(self.path).free):
                 raise StorageError(
                     f"The state needs {size(needed)} more, besides {size(_HEADROOM)} left free for "
@@ -119,7 +120,7 @@ class BlobFolder:
     def _has_room_for(self, names: Iterable[str]) -> bool:
         """Spares may never fit a later file, so they must not be what fills the disk."""
         held = sum(_size(self.path / name) or 0 for name in names)
-        return shutil.disk_usage(self.path).free > _ROOM_FOR_SPARES + 4 * held
+        return shutil.disk_usage(self.path).free > _HEADROOM + 4 * held
 
 
 def discard(*paths: Path) -> None:

@@ -75,7 +75,7 @@ async def receive_files(
     for digest, start in wanted:
         path = folder.partial(digest)
         with storage_errors(folder.path):
-            if not start and spares.take(blobs[digest].size, path):
+            if not path.exists() and not start and spares.take(blobs[digest].size, path):
                 folder.filled[digest] = 0
             is_whole = await _receive_file(folder, blobs[digest], start, next_chunk, to_keep)
             folder.filled.pop(digest, None)
