@@ -66,7 +66,10 @@ class Decoder:
         elif tag in (nodes.DICT, nodes.ORDERED):
             mapping: dict[Any, Any] = {} if tag == nodes.DICT else OrderedDict()
             self._objects.append(mapping)
-            mapping.update(zip(self._items(node[1]), self._items(node[2]), strict=True))
+            _, keys, items = node
+            if list in map(type, keys + items):
+                keys, items = self._items(keys), self._items(items)
+            mapping.update(zip(keys, items, strict=True))
             return mapping
         elif tag in (nodes.LIST, nodes.SET):
             container: Any = [] if tag == nodes.LIST else set()

@@ -90,7 +90,14 @@ class Encoder:
             return self.array(value, depth)
         if kind is dict or (kind is OrderedDict and not vars(value)):
             self.remember(value)
-            return [nodes.DICT if kind is dict else nodes.ORDERED, *self._pairs(value, depth)]
+            tag, keys, items = (
+                nodes.DICT if kind is dict else nodes.ORDERED,
+                [*value],
+                [*value.values()],
+            )
+            if self._atoms.issuperset(map(type, keys + items)):
+                return [tag, keys, items]
+            return [tag, *self._pairs(value, depth)]
         if kind in _SEQUENCES:
             return self._sequence(value, depth)
         if kind in ATOMS or kind is bytes:
