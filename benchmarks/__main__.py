@@ -183,7 +183,7 @@ def overload(repeats):
 def scale(repeats):
     print_head("work", "round", "coordinator's peak memory")
     for label, how in [
-        *((f"{n} sites x 100 MB", ("deployed", n, 100, 3)) for n in (2, 8, 32)),
+        *((f"{n} sites x 100 MB", ("deployed", n, 100, 8)) for n in (2, 8, 32)),
         *([("the heart study", ("heart_study", str(HEART)))] if HEART.exists() else []),
         ("`LocalRuntime`, 4 sites x 100 MB", ("simulated", 4, 100, 8)),
         ("a plain loop with the same copies", ("plain_loop", 4, 100, 8)),

@@ -22,7 +22,6 @@ Seconds = Annotated[float, Meta(gt=0, le=1e300)]
 Count = Annotated[int, Meta(ge=0)]
 Percent = Annotated[int, Meta(ge=0, le=100)]
 Status = Literal["queued", "running", "completed", "failed", "stopped"]
-Role = Literal["envoy", "user", "admin"]
 
 ENDED = ("completed", "failed", "stopped")
 

@@ -101,7 +101,7 @@ class Shelf:
         is_new = path not in self._sound and self._copied + blob.size <= self._copy_up_to
         if is_new or not self._at_node:
             self._copied += blob.size
-            copy = _aligned(blob.size)
+            copy = aligned_memory(blob.size)
         if not self._is_sound(path, blob, copy):
             problem = "fails its checksum" if path.exists() else "is missing"
             path.unlink(missing_ok=True)  # so that it is sent again, not taken as held
@@ -153,7 +153,7 @@ class Shelf:
 
 
 def _digest_of(path: Path, size: int, copy: Bytes | None) -> str:
-    hasher, memory = new_hash(), (_aligned(_WINDOW) if copy is None else copy).data
+    hasher, memory = new_hash(), (aligned_memory(_WINDOW) if copy is None else copy).data
     with path.open("rb", buffering=0) as file:
         for start in range(0, size, _WINDOW):
             window = memory if copy is None else memory[start : start + _WINDOW]
@@ -161,7 +161,7 @@ def _digest_of(path: Path, size: int, copy: Bytes | None) -> str:
     return hasher.hexdigest()
 
 
-def _aligned(size: int) -> Bytes:
+def aligned_memory(size: int) -> Bytes:
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size]

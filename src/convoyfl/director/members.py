@@ -1,5 +1,6 @@
 """Who belongs to the federation: the Director's authority, its invitations and its register."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from convoyfl.text import check_name, nearest
 from convoyfl.transport import certificates
 from convoyfl.transport.certificates import Authority, Subject
 from convoyfl.transport.identity import (
+    AUTHORITY_KEY,
     CARD,
     ROOT,
     Card,
@@ -23,7 +25,7 @@ from convoyfl.transport.identity import (
 
 INVITATION_HOURS = 72.0
 
-_AUTHORITY_KEY, _ADDRESS = "authority-key.pem", "address"
+_ADDRESS = "address"
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Home:
         if (folder / _ADDRESS).exists() or (folder / CARD).exists():
             raise ConvoyError(f"{folder} is already set up, and was left as it is. Use another.")
         authority = Authority.create()
-        write_private(make_private(folder) / _AUTHORITY_KEY, authority.key)
+        write_private(make_private(folder) / AUTHORITY_KEY, authority.key)
         write_private(folder / ROOT, authority.certificate)
         Journal(folder).close()
         write_private(folder / _ADDRESS, f"{address}\n".encode())
@@ -53,7 +55,7 @@ class Home:
         try:
             address = (folder / _ADDRESS).read_text().strip()
             authority = Authority(
-                (folder / ROOT).read_bytes(), (folder / _AUTHORITY_KEY).read_bytes()
+                (folder / ROOT).read_bytes(), (folder / AUTHORITY_KEY).read_bytes()
             )
         except FileNotFoundError:
             raise ConvoyError(
@@ -78,39 +80,27 @@ class Home:
         certificate = self.authority.issue(request, name, "invited", timedelta(hours=hours))
         parts = (pem.decode() for pem in (self.authority.certificate, key, certificate))
         invitation = InvitationFile(Card(self.address, name, role), *parts)
-        journal = Journal(self.folder)
-        try:
-            with journal.transaction():
-                query = "SELECT role FROM members WHERE name = ? AND NOT revoked"
-                held = journal.execute(query, (name,)).fetchone()
-                if held and (held[0] == "envoy") != (role == "envoy"):
-                    raise ConvoyError(f"{name} is enrolled as {held[0]}. Choose another name.")
-                # Only a name's latest invitation is good.
-                journal.execute(
-                    "DELETE FROM invitations WHERE name = ? AND used_by IS NULL", (name,)
-                )
-                row = certificates.read(certificate).key, name, role
-                journal.execute("INSERT INTO invitations VALUES (?, ?, ?, NULL)", row)
-                journal.audit(operator_name(), "invited", f"{name} as {role}")
-                write_private(out, msgspec.json.format(msgspec.json.encode(invitation)) + b"\n")
-        finally:
-            journal.close()
+        with closing(Journal(self.folder)) as journal, journal.transaction():
+            query = "SELECT role FROM members WHERE name = ? AND NOT revoked"
+            held = journal.execute(query, (name,)).fetchone()
+            if held and (held[0] == "envoy") != (role == "envoy"):
+                raise ConvoyError(f"{name} is enrolled as {held[0]}. Choose another name.")
+            # Only a name's latest invitation is good.
+            journal.execute("DELETE FROM invitations WHERE name = ? AND used_by IS NULL", (name,))
+            row = certificates.read(certificate).key, name, role
+            journal.execute("INSERT INTO invitations VALUES (?, ?, ?, NULL)", row)
+            journal.audit(operator_name(), "invited", f"{name} as {role}")
+            write_private(out, msgspec.json.format(msgspec.json.encode(invitation)) + b"\n")
 
 
 def revoke(folder: Path, name: str) -> None:
-    journal = open_journal(folder)
-    try:
-        with journal.transaction():
-            changed = journal.execute(
-                "UPDATE members SET revoked = 1 WHERE name = ?", (name,)
-            ).rowcount
-            changed += journal.execute("DELETE FROM invitations WHERE name = ?", (name,)).rowcount
-            if not changed:
-                names = [each for (each,) in journal.execute("SELECT name FROM members")]
-                raise ConvoyError(f"Nobody named {name!r} is enrolled.{nearest(name, names)}")
-            journal.audit(operator_name(), "revoked", name)
-    finally:
-        journal.close()
+    with closing(open_journal(folder)) as journal, journal.transaction():
+        changed = journal.execute("UPDATE members SET revoked = 1 WHERE name = ?", (name,)).rowcount
+        changed += journal.execute("DELETE FROM invitations WHERE name = ?", (name,)).rowcount
+        if not changed:
+            names = [each for (each,) in journal.execute("SELECT name FROM members")]
+            raise ConvoyError(f"Nobody named {name!r} is enrolled.{nearest(name, names)}")
+        journal.audit(operator_name(), "revoked", name)
     ring(folder)
 
 

@@ -11,13 +11,14 @@ from convoyfl.errors import ConvoyError
 from convoyfl.messages import Bundle
 from convoyfl.store.folder import files_under, is_running, operator_name, ring
 from convoyfl.text import nearest
+from convoyfl.transport.identity import AUTHORITY_KEY, CARD
 
 
 class Site:
     def __init__(self, folder: Path) -> None:
-        if not (folder / "journal.sqlite").exists() and not (folder / "identity.json").exists():
+        if not (folder / "journal.sqlite").exists() and not (folder / CARD).exists():
             raise ConvoyError(f"{folder} is not an Envoy's folder. `convoy join` makes one.")
-        if (folder / "authority-key.pem").exists():
+        if (folder / AUTHORITY_KEY).exists():
             raise ConvoyError(f"{folder} belongs to a Director, not to an Envoy.")
         self.files = SiteFiles(folder)
         self.journal = Journal(folder)

@@ -224,18 +224,7 @@ class LocalRun(Run):
             self._error = error
             if not isinstance(error, KeyboardInterrupt):
                 failure = Failure(origin, kind, step, self._joined + (origin != AGGREGATOR), text)
-                self._events.append(
-                    Event(
-                        "failure",
-                        failure.round,
-                        "",
-                        origin,
-                        failure,
-                        {},
-                        len(self._events) + 1,
-                        time.time(),
-                    )
-                )
+                self._record("failure", "", origin, failure.round, failure)
             self._end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
 
     def _end(self, status: Status) -> None:
@@ -245,12 +234,18 @@ class LocalRun(Run):
                 self._status = status
 
     def _record(
-        self, kind: str, text: str = "", site: str | None = None, round_: int = 0, **data: Any
+        self,
+        kind: str,
+        text: str = "",
+        site: str | None = None,
+        round_: int = 0,
+        failure: Failure | None = None,
+        **data: Any,
     ) -> int:
         with self._lock:
             number = len(self._events) + 1
             self._events.append(
-                Event(kind, round_ or self._joined, text, site, None, data, number, time.time())
+                Event(kind, round_ or self._joined, text, site, failure, data, number, time.time())
             )
             self._changed.notify_all()
             return number

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.shelf import aligned_memory
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.flow.spec import Runtime, RuntimeView
 
 _LARGE = 1 << 15  # bytes from which a buffer stays outside the pickle
-_ALIGNMENT = 64  # torch copies again what is aligned worse
 
 # Classes that cannot be imported are defined once a run, and then go by number. Sent by value
 # each time, they would come back and overwrite the user's own methods with copies.
@@ -39,9 +39,7 @@ class Parcel:
 
 
 def _writable(buffer: NDArray[np.uint8]) -> Any:
-    memory = np.empty(buffer.size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    aligned = memory[start : start + buffer.size]
+    aligned = aligned_memory(buffer.size)
     aligned[:] = buffer
     return aligned
 

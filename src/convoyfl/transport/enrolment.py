@@ -10,6 +10,7 @@ from convoyfl.store.folder import make_private, write_private
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.connection import persist
 from convoyfl.transport.identity import (
+    AUTHORITY_KEY,
     CARD,
     CERTIFICATE,
     KEY,
@@ -35,7 +36,7 @@ async def join(invitation_path: Path, folder: Path, patience: float = 15) -> Car
             f"({error}). Ask for the file again."
         ) from None
     card, root = invitation.card, invitation.root.encode()
-    if (folder / "authority-key.pem").exists():
+    if (folder / AUTHORITY_KEY).exists():
         raise ConvoyError(f"{folder} belongs to a Director. Join with a folder of your own.")
     if (folder / CARD).exists():
         current = Identity.load(folder)

@@ -11,6 +11,7 @@ from convoyfl.errors import ConvoyError
 from convoyfl.transport import certificates
 
 ROOT, KEY, CERTIFICATE, CARD = "ca.pem", "key.pem", "certificate.pem", "identity.json"
+AUTHORITY_KEY = "authority-key.pem"  # only a Director's folder has it
 
 
 class Card(Struct, frozen=True):
