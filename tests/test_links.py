@@ -1,8 +1,13 @@
 """Sites that are slow, cut off or gone, on real processes and sockets."""
 
+import asyncio
 import shutil
 import signal
+from contextlib import closing
+from unittest.mock import Mock
 
+import grpc
+import numpy as np
 import pytest
 from flows.scripted import Scripted
 from support import convoy, failure_of, finish, is_alive, kinds, start, until, until_all_wait
@@ -16,6 +21,11 @@ from convoyfl import (
     aggregator,
     fedavg,
 )
+from convoyfl.envoy.link import Link
+from convoyfl.errors import Unreachable
+from convoyfl.testing.relay import Relay
+from convoyfl.transport.calls import CLIENT_OPTIONS
+from convoyfl.transport.identity import Identity, split_address
 
 MEGABYTE = 125_000  # elements of the model
 
@@ -66,6 +76,23 @@ def test_an_envoy_that_starts_first_says_why_it_waits_and_joins_later(new_federa
     assert federation.envoys["b"].wait() == 0
     federation.director.start()
     assert finish(federation, Scripted(tmp_path), ["a"]).status == "completed"
+
+
+def test_an_envoys_pauses_between_tries_double_up_to_a_second(monkeypatch):
+    pauses = []
+
+    class LoopThatNeverWaits(asyncio.SelectorEventLoop):
+        def call_later(self, delay, *arguments, **options):
+            pauses.append(delay)
+            return super().call_later(0, *arguments, **options)
+
+    longest = [0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1]
+    answers = [Unreachable("Nothing listens.")] * len(longest) + [PermissionError()]
+    monkeypatch.setattr("convoyfl.envoy.link.connect", Mock(side_effect=answers))
+    with asyncio.Runner(loop_factory=LoopThatNeverWaits) as runner, pytest.raises(PermissionError):
+        runner.run(Link(Mock(), Mock(), Mock()).hold())
+    assert all(most / 2 <= pause <= most for pause, most in zip(pauses, longest, strict=True))
+    assert len(set(pauses[4:])) > 1, "without jitter, all sites return at once"
 
 
 def test_a_killed_site_is_waited_for_once_and_rejoins_by_itself(federation, tmp_path):
@@ -124,6 +151,18 @@ def test_a_site_that_is_back_within_lost_after_loses_nothing(federation, tmp_pat
     assert run.wait(60).failures == [] and flow.joined == ["abc"] * 3
 
 
+def test_a_link_cut_while_no_run_is_active_shows_offline_and_returns(new_federation):
+    federation = new_federation("a", faulty_links=True)
+    federation.director.stop()
+    federation.director.start({"CONVOY_ENVOY_HEALTH_CHECK_PERIOD": "1"})
+    runtime, envoy = federation.runtime(), federation.envoys["a"]
+    until(lambda: runtime.status().envoys == {"a": "waiting"})
+    envoy.cut()
+    until(lambda: runtime.status().envoys == {"a": "offline"})
+    envoy.restore()
+    until(lambda: runtime.status().envoys == {"a": "waiting"})
+
+
 def test_a_link_cut_before_the_run_shows_offline_and_the_run_follows_its_return(
     federation, tmp_path
 ):
@@ -159,6 +198,24 @@ def test_the_fastest_heartbeats_never_get_a_site_dropped(federation, tmp_path):
     flow = Scripted(tmp_path, {"a:1": "child"}, rounds=1)
     finish(federation, flow, ["a"], policy=Policy(lost_after=0.5))
     assert federation.director.log.read_text().count("disconnected") == before
+
+
+def test_the_fastest_keepalive_never_gets_a_quiet_connection_dropped(federation):
+    identity, states = Identity.load(federation.identity), []
+    own, ready = identity.credentials, grpc.ChannelConnectivity.READY
+    secrets = grpc.ssl_channel_credentials(own.root, own.key, own.certificate)
+    options = list((dict(CLIENT_OPTIONS) | {"grpc.keepalive_time_ms": 100}).items())
+    with (
+        closing(Relay(split_address(identity.address)[1])) as relay,
+        grpc.secure_channel(f"127.0.0.1:{relay.port}", secrets, options) as channel,
+    ):
+        channel.subscribe(states.append, try_to_connect=True)
+        until(lambda: ready in states)
+        for _ in range(6):  # left to itself, a gRPC server hangs up at the fourth ping
+            answered = relay.bytes_down
+            until(lambda seen=answered: relay.bytes_down > seen or states[-1] is not ready)
+        channel.unsubscribe(states.append)
+        assert states[states.index(ready) :] == [ready]
 
 
 @pytest.mark.parametrize("direction", ["bytes_down", "bytes_up"])
@@ -204,9 +261,33 @@ def test_a_straggler_is_cancelled_and_takes_part_in_the_next_round(federation, t
     assert not is_alive(*flow.calls("c", 1))
 
 
-def test_a_site_that_finishes_too_late_goes_on_from_its_last_counted_state(federation, tmp_path):
-    flow, late = Scripted(tmp_path, {"c:2": "hold"}, require=["a"]), federation.envoys["c"]
-    flow.plan["a:3"] = "hold"
+class KeepsAVariate(Scripted):
+    def act(self, name):
+        if name != "aggregator":
+            self.variate[self.round] += 1
+            self.variate_now = self.variate.tolist()
+        super().act(name)
+
+    @aggregator
+    def join(self, inputs):
+        self.variates = {each.input: each.variate_now for each in inputs}
+        self.joined.append("".join(each.input for each in inputs))
+        self.tasks |= {each.input: each.counted for each in inputs}
+        self.round += 1
+        if self.round <= self.rounds:
+            self.next(self.train, foreach="sites", require=self.require)
+        else:
+            self.next(self.end)
+
+
+def test_a_site_that_finishes_too_late_goes_on_from_its_last_counted_state(
+    new_federation, tmp_path
+):
+    private = {"gain": 1, "variate": np.zeros(4)}
+    sites = [Collaborator(name, private_attributes=private) for name in "ac"]
+    federation = new_federation(sites, faulty_links=True)
+    flow = KeepsAVariate(tmp_path, {"c:2": "hold", "a:3": "hold"}, require=["a"])
+    late = federation.envoys["c"]
     run = start(federation, flow)
     until(lambda: flow.calls("c", 2))
     late.cut()
@@ -217,7 +298,8 @@ def test_a_site_that_finishes_too_late_goes_on_from_its_last_counted_state(feder
     late.restore()
     flow.release("a")
     assert kinds(run.wait(60)) == [("c", "straggler", 2)]
-    assert flow.joined == ["abc", "ab", "abc"] and flow.tasks["c"] == [1, 3]
+    assert flow.joined == ["ac", "a", "ac"] and flow.tasks["c"] == [1, 3]
+    assert flow.variates == {"a": [0, 1, 1, 1], "c": [0, 1, 0, 1]}
 
 
 def test_a_far_slower_site_is_pointed_out(federation, tmp_path):
