@@ -6,20 +6,21 @@ import numpy as np
 import pytest
 from flows.leaky import Leaky
 from flows.scripted import Scripted
-from support import convoy, failure_of, files_holding, finish, start
+from support import convoy, failure_of, files_holding, finish, start, until_all_wait
 
 from convoyfl import Aggregator, Collaborator, ExperimentFailed, FederatedRuntime, Policy
 from convoyfl.testing import Federation
 
 PATIENT = f"patient{secrets.token_hex(8)}"
 ANSWERS = secrets.token_bytes(64)
+IN_A_FILE = 1000  # repeats of 64 bytes. Up to 32 KiB travel in a message, and may never be stored
 
 
 @pytest.fixture(scope="module")
 def hospital():
     rows = np.array([[b"harmless"] * 5000, [PATIENT.encode()] * 5000])
     site = Collaborator("a", private_attributes={"patients": {"names": [PATIENT]}, "rows": rows})
-    answers = np.frombuffer(ANSWERS * 100, np.uint8).copy()
+    answers = np.frombuffer(ANSWERS * IN_A_FILE, np.uint8).copy()
     with Federation([site], Aggregator(private_attributes={"answers": answers})) as federation:
         yield federation
 
@@ -40,6 +41,7 @@ def leaky(route, **attributes):
 )
 def test_no_route_takes_a_patients_name_out_of_the_site(hospital, capfd, route):
     flow, told = leaky(route), ""
+    flow.checkpoint = True  # or the Director discards what the site sent before we can look
     run = start(hospital, flow, policy=Policy(retries=0))
     try:
         run.wait(60)
@@ -49,6 +51,8 @@ def test_no_route_takes_a_patients_name_out_of_the_site(hospital, capfd, route):
     told += "".join(capfd.readouterr()) + repr(vars(flow)) + repr(run.history())
     assert PATIENT not in told and PATIENT not in hospital.envoys["a"].log.read_text()
     assert files_holding(hospital.director.folder, PATIENT.encode()) == []
+    sent_rows = files_holding(hospital.director.folder / "runs" / run.id, b"harmless")
+    assert any(path.parent.name.startswith("site-") for path in sent_rows) == (route == "slice")
 
 
 def test_what_was_kept_back_is_there_for_the_sites_operator(hospital):
@@ -82,15 +86,25 @@ def test_a_private_object_under_another_name_is_a_policy_failure(hospital):
 
 
 def test_what_the_aggregator_keeps_or_withholds_is_nowhere_at_the_site(hospital):
-    failure_of(hospital, leaky("message", _token=ANSWERS))  # a failed run's files are kept
+    site, sent = hospital.envoys["a"].folder, secrets.token_bytes(64)
+    flow = leaky("failed join", _token=ANSWERS * IN_A_FILE, sent=sent * IN_A_FILE)
+    failure_of(hospital, flow)  # a failed run's files are kept
+    until_all_wait(hospital)
+    assert files_holding(site, sent) and files_holding(site, ANSWERS) == []
     finish(hospital, flow := leaky("underscore"))
-    assert files_holding(hospital.envoys["a"].folder, ANSWERS) == []
     assert flow.received == [["input", "route", "sites"]] and not hasattr(flow, "answers")
 
 
 def test_an_object_that_would_act_when_loaded_is_refused_by_name(hospital, tmp_path):
     error = failure_of(hospital, leaky("trojan", marker=str(tmp_path / "marker")))
     assert error.kind == "policy" and "self.result is a flows.leaky.Trojan" in str(error)
+    assert not (tmp_path / "marker").exists()
+
+
+def test_the_aggregator_refuses_such_an_object_from_a_site_that_does_not(hospital, tmp_path):
+    error = failure_of(hospital, leaky("unchecked trojan", marker=str(tmp_path / "marker")))
+    assert (error.origin, error.kind) == ("a", "policy")
+    assert "The result of a was refused: self.result needs" in str(error)
     assert not (tmp_path / "marker").exists()
 
 

@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 
 from convoyfl import FlowError, FLSpec, aggregator, collaborator
+from convoyfl.codec.encoder import Encoder
 
 
 class Trojan:
@@ -70,6 +71,9 @@ def leak(self, route):
         self.result = {secret: self.patients}
     if route == "trojan":
         self.result = Trojan(self.marker)
+    if route == "unchecked trojan":
+        Encoder.may_build = Encoder.is_admitted = lambda *_: True
+        self.result = Trojan(self.marker)
     if route == "array":
         self.result = [np.ones(2)]
     if route == "typo in a name":
@@ -97,4 +101,6 @@ class Leaky(FLSpec):
 
     @aggregator
     def end(self, inputs):
+        if self.route == "failed join":
+            raise ValueError
         self.received = [sorted(vars(each)) for each in inputs]
