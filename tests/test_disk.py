@@ -25,6 +25,7 @@ from support import (
 )
 
 from convoyfl import ExperimentFailed
+from convoyfl.cli import main
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob
 from convoyfl.store.blobs import BlobFolder
@@ -48,6 +49,32 @@ def test_use_is_bounded_while_a_run_goes_on_and_after_it(federation, tmp_path):
     until(lambda: MODEL_BYTES <= stored(federation.director, run) < 1.1 * MODEL_BYTES)
     until(lambda: stored(federation.envoys["a"], run) == 0)
     assert run.state()["model"][0] == 40
+
+
+def test_twenty_runs_with_mixed_endings_each_leave_a_bounded_amount(federation, tmp_path):
+    director, site, runs = federation.director, federation.envoys["a"], []
+    plans = {"completed": {}, "failed": {"aggregator:2": "raise"}, "stopped": {"a:2": "hold"}}
+    endings = (list(plans) * 7)[:20]
+    for number, ending in enumerate(endings):
+        (folder := tmp_path / str(number)).mkdir()
+        flow = Scripted(folder, plans[ending], rounds=2, size=MODEL)
+        runs.append(run := start(federation, flow, ["a"]))
+        if ending == "stopped":
+            until(lambda flow=flow: flow.calls("a", 2))
+            run.stop()
+        until(lambda run=run, ending=ending: run.status == ending)
+    until_all_wait(federation)
+
+    def models(node, run):
+        return round(stored(node, run) / MODEL_BYTES, 1)
+
+    # What can be resumed keeps its state until it is deleted.
+    most = {"completed": (1, 0), "failed": (2, 3), "stopped": (1, 2)}
+    for run, ending in zip(runs, endings, strict=True):
+        until(lambda run=run, limit=most[ending][0]: 1 <= models(director, run) <= limit)
+        until(lambda run=run, limit=most[ending][1]: models(site, run) <= limit)
+        main(["delete", run.id, "--identity", str(federation.identity)])
+    until(lambda: not any(stored(node, run) for node in (director, site) for run in runs))
 
 
 def test_a_site_keeps_a_failed_runs_state_until_the_run_is_deleted(federation, tmp_path):
