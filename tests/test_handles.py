@@ -117,6 +117,28 @@ def test_stop_ends_a_stubborn_step_and_all_that_it_started(federation, tmp_path,
     until(lambda: not any(map(is_alive, processes)))
     with pytest.raises(ExperimentStopped):
         run.wait(60)
+    assert finish(federation, following := Scripted(tmp_path, rounds=1)).failures == []
+    assert following.joined == ["abc"]
+
+
+class HoldsGpuMemory(Scripted):
+    def act(self, name):
+        import torch
+
+        self._held = torch.ones(1 << 30, dtype=torch.uint8, device="cuda")
+        super().act(name)
+
+
+def test_stop_frees_the_gpu_memory_of_a_stubborn_step(federation, tmp_path):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    run = start(federation, HoldsGpuMemory(tmp_path, {"a:1": "stubborn"}), ["a"])
+    family(tmp_path, "a")
+    free_meanwhile, _ = torch.cuda.mem_get_info()
+    run.stop()
+    until(lambda: torch.cuda.mem_get_info()[0] >= free_meanwhile + (1 << 30))
 
 
 def test_a_queued_run_can_be_stopped(federation, tmp_path):
