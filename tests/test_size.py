@@ -42,10 +42,21 @@ def test_a_tensor_over_2_gb_goes_both_ways_without_passing_through_a_nodes_memor
     assert max(peak_bytes(node.pid) for node in nodes(federation)) < 300e6
 
 
-def test_the_aggregators_memory_grows_with_neither_rounds_nor_sites(new_federation):
+def test_no_process_grows_over_fifty_rounds_of_a_100_mb_model(new_federation):
+    federation, model = new_federation("a"), 100e6
+    watched = {"director": federation.director.pid, "envoy": federation.envoys["a"].pid}
+    run = start(federation, flow := Large([6_250_000] * 4, rounds=50, watched=watched))
+    assert run.wait(170).failures == [] and flow.gains == {100}
+    early, late = flow.peaks[9], flow.peaks[-1]
+    # Load alone moves the Director's peak by 60 MB. A model kept each round would add 4 GB.
+    assert {name: late[name] for name in late if late[name] - early[name] > 1.5 * model} == {}
+    assert late["aggregator"] - early["aggregator"] < model / 2
+
+
+def test_the_aggregators_memory_does_not_grow_with_sites(new_federation):
     federation, model = new_federation("abcdefgh"), 40e6
-    finish(federation, few := Large([2_500_000] * 4, rounds=50), ["a", "b"])
+    finish(federation, few := Large([2_500_000] * 4, rounds=5), ["a", "b"])
     finish(federation, many := Large([2_500_000] * 4, rounds=3))
-    assert (few.gains, many.gains) == ({150}, {27})
-    assert few.peaks[-1] - few.peaks[4] < model / 2
-    assert many.peaks[-1] - few.peaks[-1] < model, "six more sites cost as much as one model"
+    assert (few.gains, many.gains) == ({15}, {27})
+    growth = many.peaks[-1]["aggregator"] - few.peaks[-1]["aggregator"]
+    assert growth < model, "six more sites cost as much as one model"

@@ -12,10 +12,13 @@ def peak_bytes(pid):
 
 
 class Large(FLSpec):
-    """Each element starts as its index, so bytes that land in the wrong place show."""
+    """Each element starts as its index, so bytes that land in the wrong place show.
 
-    def __init__(self, lengths, rounds=1):
-        self.lengths, self.rounds = lengths, rounds
+    `peaks` has a row for each round: both workers' peak memory, and that of each `watched` process.
+    """
+
+    def __init__(self, lengths, rounds=1, watched=None):
+        self.lengths, self.rounds, self.watched = lengths, rounds, watched or {}
 
     @aggregator
     def start(self):
@@ -27,12 +30,15 @@ class Large(FLSpec):
     def train(self):
         for array in self.model:
             array += 2 * self.gain
+        self.site_peak = peak_bytes(os.getpid())
         self.next(self.join)
 
     @aggregator
     def join(self, inputs):
         self.model = fedavg([each.model for each in inputs])
-        self.peaks.append(peak_bytes(os.getpid()))
+        pids = self.watched | {"aggregator": os.getpid()}
+        peaks = {name: peak_bytes(pid) for name, pid in pids.items()}
+        self.peaks.append(peaks | {"collaborator": max(each.site_peak for each in inputs)})
         if len(self.peaks) < self.rounds:
             self.next(self.train, foreach="sites")
         else:
