@@ -3,9 +3,11 @@
 import json
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+import grpc
 import msgspec
 import pytest
 from flows.scripted import Scripted
@@ -221,6 +223,24 @@ def test_connection_errors_name_the_address_and_the_cause(federation, tmp_path):
         ]:
             with pytest.raises(Unreachable, match=f"^The Director at {identity.address} .*{cause}"):
                 ask(identity, calls.GET_FEDERATION, m.Empty())
+
+
+def test_a_directors_expired_certificate_is_reported_as_such(federation):
+    own, key = Identity.load(federation.identity).credentials, certificates.new_key()
+    expired = Home.open(federation.director.folder).authority.issue(
+        certificates.signing_request(key), "director", "director", timedelta(hours=-1), "127.0.0.1"
+    )
+    # A stand-in, since a Director with its own authority renews its certificate in time.
+    server = grpc.server(ThreadPoolExecutor(1))
+    secrets = grpc.ssl_server_credentials([(key, expired)], own.root, require_client_auth=True)
+    address = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', secrets)}"
+    server.start()
+    try:
+        with pytest.raises(Unreachable, match=f"{address} .*its certificate has expired") as caught:
+            ask(Identity(address, "user", own), calls.GET_FEDERATION, m.Empty())
+    finally:
+        server.stop(None).wait()
+    assert caught.value.lasting
 
 
 def test_another_protocol_version_gets_a_message_that_names_both(federation, monkeypatch):
