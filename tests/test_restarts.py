@@ -11,7 +11,7 @@ import psutil
 import pytest
 from flows.scripted import Scripted
 from flows.stateful import Stateful, participants
-from support import finish, is_alive, kinds, start, until, until_all_wait
+from support import finish, is_alive, kinds, paths_under, start, until, until_all_wait
 
 from convoyfl import ExperimentFailed
 from convoyfl.testing import Federation
@@ -32,7 +32,7 @@ def undisturbed(stateful, tmp_path_factory):
     return flow.model.tobytes()
 
 
-def run_through_crash(federation, node, point, flow):
+def run_through_crash(federation, node, point, flow, meanwhile=lambda: None):
     until_all_wait(federation)
     node.stop()
     node.start({"CONVOY_CRASH_AT": point})
@@ -41,7 +41,10 @@ def run_through_crash(federation, node, point, flow):
 
     def restart():
         statuses.append(node.wait(60))
-        node.start()
+        try:
+            meanwhile()
+        finally:
+            node.start()
 
     restarter = threading.Thread(target=restart)
     restarter.start()
@@ -85,6 +88,32 @@ def test_the_director_may_die_at_any_point(stateful, undisturbed, tmp_path, poin
 def test_an_envoy_may_die_at_any_point(stateful, undisturbed, tmp_path, point, repeated):
     flow = Stateful(tmp_path)
     run = run_through_crash(stateful, stateful.envoys["a"], f"envoy.{point}", flow)
+    assert flow.model.tobytes() == undisturbed and run.failures == []
+    assert flow.tasks_run() == sorted(EVERY_TASK + repeated)
+
+
+@pytest.mark.parametrize(
+    ("point", "repeated"),
+    [
+        ("director.before_sync:1", []),
+        ("director.before_sync:4", []),
+        ("envoy.before_sync:1", ["a1"]),
+        ("envoy.before_sync:3", ["a3"]),
+    ],
+)
+def test_a_half_written_checkpoint_is_never_used(stateful, undisturbed, tmp_path, point, repeated):
+    node = stateful.director if point.startswith("director") else stateful.envoys["a"]
+    flow, torn = Stateful(tmp_path), []
+
+    def tear_the_newest_blob():
+        """The step that has just ended wrote it, so the journal does not name it yet."""
+        blobs = paths_under(node.folder / "runs", "*/*/" + "[0-9a-f]" * 32)
+        newest = max(blobs, key=lambda path: path.stat().st_mtime_ns)
+        os.truncate(newest, newest.stat().st_size // 2)
+        torn.append(newest)
+
+    run = run_through_crash(stateful, node, point, flow, tear_the_newest_blob)
+    assert [path.parent.parent.name for path in torn] == [run.id]
     assert flow.model.tobytes() == undisturbed and run.failures == []
     assert flow.tasks_run() == sorted(EVERY_TASK + repeated)
 
