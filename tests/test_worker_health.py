@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from flows.loading_data import LoadsInWorkers
+from flows.loading_data import ForksLoadersEachRound, LoadsInWorkers
 from flows.scripted import Scripted
 from support import failure_of, finish, is_alive, kinds, start, until
 
@@ -105,3 +105,9 @@ def test_a_step_may_use_a_data_loader_with_worker_processes(federation):
     until(lambda: not any(map(is_alive, flow.loaders)))
     (notice,) = run.history(["notice"])
     assert notice.text.startswith("A restart of a would fail just now: self._loader ")
+
+
+def test_a_data_loader_may_fork_anew_each_round_after_multithreaded_work(federation):
+    run = finish(federation, flow := ForksLoadersEachRound(), ["a"])
+    assert run.failures == [] and flow.totals == [4 * 256 * 256] * 3 and len(flow.loaders) == 6
+    until(lambda: not any(map(is_alive, flow.loaders)))

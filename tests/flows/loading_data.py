@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 
 from convoyfl import FLSpec, aggregator, collaborator
 
@@ -33,3 +34,25 @@ class LoadsInWorkers(FLSpec):
     @aggregator
     def end(self):
         pass
+
+
+def multiply(rows):
+    import torch
+
+    return os.getpid(), float((torch.stack(rows) @ torch.ones(256, 256)).mean())
+
+
+class ForksLoadersEachRound(LoadsInWorkers):
+    """A fork after a thread pool has been at work is what hangs."""
+
+    @collaborator
+    def train(self):
+        import torch
+        from torch.utils.data import DataLoader
+
+        torch.set_num_threads(2)
+        rows = torch.ones(256, 256) @ torch.ones(256, 256)
+        loader = DataLoader(rows, 64, num_workers=2, persistent_workers=False, collate_fn=multiply)
+        pids, means = zip(*loader, strict=True)
+        self.total, self.loaders = sum(means), sorted({*getattr(self, "loaders", []), *pids})
+        self.next(self.join)
