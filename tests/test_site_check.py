@@ -33,7 +33,9 @@ def test_a_sound_site_passes_and_its_running_envoy_is_left_alone(federation):
     before = len(log.read_text())
     seen = convoy("envoy", "check", envoy.folder)
     assert [line.split("  ")[0] for line in seen.splitlines()] == ["ok"] * len(CHECKS)
-    assert "gain: int" in seen and "site=a" not in log.read_text()[before:]
+    # A run's lines are written a little late, so those of an earlier test may be among these.
+    lines = [line for line in log.read_text()[before:].splitlines() if "run=" not in line]
+    assert "gain: int" in seen and not any("site=a" in line for line in lines)
 
 
 def test_a_closed_port_is_named_and_the_local_checks_still_run(federation, tmp_path):
