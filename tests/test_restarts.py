@@ -105,15 +105,16 @@ def test_a_half_written_checkpoint_is_never_used(stateful, undisturbed, tmp_path
     node = stateful.director if point.startswith("director") else stateful.envoys["a"]
     flow, torn = Stateful(tmp_path), []
 
-    def tear_the_newest_blob():
-        """The step that has just ended wrote it, so the journal does not name it yet."""
+    def tear_the_newest_blobs():
+        """The model and the node's own state, just written and not yet named by the journal."""
         blobs = paths_under(node.folder / "runs", "*/*/" + "[0-9a-f]" * 32)
-        newest = max(blobs, key=lambda path: path.stat().st_mtime_ns)
-        os.truncate(newest, newest.stat().st_size // 2)
-        torn.append(newest)
+        blobs.sort(key=lambda path: path.stat().st_mtime_ns)
+        torn.extend(path for path in blobs[-2:] if path.parent == blobs[-1].parent)
+        for path in torn:
+            os.truncate(path, path.stat().st_size // 2)
 
-    run = run_through_crash(stateful, node, point, flow, tear_the_newest_blob)
-    assert [path.parent.parent.name for path in torn] == [run.id]
+    run = run_through_crash(stateful, node, point, flow, tear_the_newest_blobs)
+    assert {path.parent.parent.name for path in torn} == {run.id}
     assert flow.model.tobytes() == undisturbed and run.failures == []
     assert flow.tasks_run() == sorted(EVERY_TASK + repeated)
 
