@@ -17,6 +17,7 @@ from convoyfl import ConvoyError, ExperimentFailed, FederatedRuntime, Policy, li
 from convoyfl import messages as m
 from convoyfl.director.members import Home
 from convoyfl.errors import Unreachable
+from convoyfl.reports import RunQuery
 from convoyfl.runtime.client import in_background
 from convoyfl.transport import calls, certificates, connection
 from convoyfl.transport.identity import Credentials, Identity
@@ -126,7 +127,7 @@ def test_a_user_has_only_their_own_runs_and_an_administrator_has_all(federation,
         calls.DELETE,
     )
     for call, request in [
-        *((call, m.RunQuery(run.id)) for call in queries),
+        *((call, RunQuery(run.id)) for call in queries),
         (calls.RESUME, m.Resumption(run.id, "t")),
     ]:
         with pytest.raises(PermissionError, match="belongs to another user"):

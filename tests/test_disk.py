@@ -42,7 +42,8 @@ def test_use_is_bounded_while_a_run_goes_on_and_after_it(federation, tmp_path):
     flow = Scripted(tmp_path, {"aggregator:20": "hold"}, rounds=20, size=MODEL)
     run = start(federation, flow)
     until(lambda: flow.calls("aggregator", 20))
-    until(lambda: stored(federation.director, run) < 4.5 * MODEL_BYTES)
+    # Three results, the checkpoint, and the file that the next checkpoint will be written over.
+    until(lambda: stored(federation.director, run) < 5.5 * MODEL_BYTES)
     until(lambda: stored(federation.envoys["a"], run) < 3.5 * MODEL_BYTES)
     flow.release("aggregator")
     run.wait(60)
@@ -235,6 +236,8 @@ def test_a_full_disk_at_the_director_fails_a_run_that_can_be_resumed(
     federation, flow = new_federation("ab"), Scripted(tmp_path, {f"{where}:2": "hold"}, size=size)
     run = start(federation, flow)
     until(lambda: flow.calls(where, 2))
+    for spare in paths_under(federation.director.folder, "aggregator/spare-*"):
+        spare.unlink()  # or the checkpoint would need no room
     filler = fill()
     flow.release(where)
     with pytest.raises(ExperimentFailed, match="Make room") as caught:

@@ -29,7 +29,7 @@ def old(tmp_path):
 
 
 def put_after_a_sweep(folder):
-    BlobFolder(folder).sweep([], leave_spares=True)
+    BlobFolder(folder).make_spares([])
     path = folder / Shelf(folder).put(NEW).digest
     assert path.read_bytes() == NEW
     return path.stat().st_ino
@@ -59,13 +59,13 @@ def test_a_backup_made_of_hard_links_keeps_its_bytes(tmp_path, tmp_path_factory,
 
 def test_a_disk_with_little_room_gets_no_spares(tmp_path, old, monkeypatch):
     monkeypatch.setattr(blobs, "_HEADROOM", 1 << 60)
-    BlobFolder(tmp_path).sweep([], leave_spares=True)
+    BlobFolder(tmp_path).make_spares([])
     assert not list(tmp_path.iterdir())
 
 
 def test_spares_give_way_before_a_transfer_is_refused(tmp_path, old, monkeypatch):
     folder = BlobFolder(tmp_path)
-    folder.sweep([], leave_spares=True)
+    folder.make_spares([])
 
     def usage(path):
         return SimpleNamespace(free=0 if any(path.iterdir()) else 1 << 30)
@@ -76,7 +76,7 @@ def test_spares_give_way_before_a_transfer_is_refused(tmp_path, old, monkeypatch
 
 def test_a_stale_receiver_does_not_put_a_spare_in_place_of_a_file_under_way(tmp_path, old):
     folder, blob = BlobFolder(tmp_path), Blob(new_hash(NEW).hexdigest(), SIZE)
-    folder.sweep([], leave_spares=True)
+    folder.make_spares([])
     folder.partial(blob.digest).write_bytes(NEW[:1000])
 
     async def cut():
@@ -90,7 +90,7 @@ def test_a_stale_receiver_does_not_put_a_spare_in_place_of_a_file_under_way(tmp_
 @pytest.mark.parametrize("node_restarts", [False, True])
 def test_a_broken_transfer_into_a_spare_never_keeps_the_old_bytes(tmp_path, old, node_restarts):
     folder, blob = BlobFolder(tmp_path), Blob(new_hash(NEW).hexdigest(), SIZE)
-    folder.sweep([], leave_spares=True)
+    folder.make_spares([])
 
     def receive(end):
         ((_, start),) = wanted = folder.wanted([blob])

@@ -97,6 +97,8 @@ class Envoy(Process):
         self.world.after(self.world.delay(), self.life, judge)
 
     def _fetch(self, command):
+        if command.task.id.round % 2:  # the real one commits here only if it has files to drop
+            self._write(command.holding)
         world, self._transfers = self.world, self._transfers or new_scope()
         event = self.core.fetched, command.task.id, world.mishap()
         world.after(world.delay(), self._transfers, self._tell, *event)
@@ -112,8 +114,6 @@ class Envoy(Process):
     def _run(self, command):
         world, task = self.world, command.task
         world.invariants.running(self, task.id, self._memory)
-        if task.id.round % 2:  # the real one commits here only if it has files to drop
-            self._write(command.holding)
         self.started.append(task.id)
         self._memory = Work(task.id, world.unpack(task.state), self._memory)
         seconds, failed = world.outcome(self.name, task.id)

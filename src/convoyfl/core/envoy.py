@@ -54,8 +54,9 @@ class Review:
 
 @dataclass(slots=True)
 class FetchTask:
-    """Get the task's files. Answer with `fetched`."""
+    """Drop the files that neither of these needs, and get the task's. Answer with `fetched`."""
 
+    holding: Holding
     task: Task
 
 
@@ -66,9 +67,6 @@ class StartWorker:
 
 @dataclass(slots=True)
 class RunTask:
-    """Drop the files that neither the holding nor the task needs, and hand the task over."""
-
-    holding: Holding
     task: Task
 
 
@@ -263,12 +261,12 @@ class EnvoyCore:
             return
         if self.worker is None or self._worker_at != task.base:
             self._start_worker(base[0][1] if base else None, task.base)
-        self._out.append(FetchTask(task))
+        self._out.append(FetchTask(holding, task))
 
     def _run_when_ready(self) -> None:
         if self.task and self._fetched and self.worker == "idle":
             self.worker = "busy"
-            self._out.append(RunTask(self.holdings[self.task.id.run], self.task))
+            self._out.append(RunTask(self.task))
 
     def _start_worker(self, own: OwnState | None, at: TaskId | None) -> None:
         self._stop_worker()

@@ -50,13 +50,14 @@ class RunFiles:
                 sync(folder.path)
             discard(uploads.path)
 
-    def sweep_aggregator(self, state: RunState, leave_spares: bool = False) -> None:
+    def after_step(self, state: RunState) -> None:
         if not state.keep_steps:
-            self.blobs(state.id).sweep(state.aggregator_files(), leave_spares)
+            self.blobs(state.id).make_spares(state.aggregator_files())
 
     def tidy(self, state: RunState) -> None:
         """Keep only what the run needs as it stands. Its worker must not be running."""
-        self.sweep_aggregator(state)
+        if not state.keep_steps:
+            self.blobs(state.id).sweep(state.aggregator_files())
         parts = state.round.parts if state.round else {}
         for site in state.members if not state.keep_steps else ():
             folder, part = self.blobs(state.id, site), parts.get(site)

@@ -101,7 +101,7 @@ class Hub:
         if error := self._try_commit():
             actions = self._fail_unsaved_runs(error, actions)
         elif stepped:
-            self.files.sweep_aggregator(stepped, leave_spares=True)
+            self.files.after_step(stepped)
         self._carry_out(actions)
 
     def commit(self) -> None:

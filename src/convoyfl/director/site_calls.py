@@ -156,15 +156,8 @@ class SiteCalls:
                 await folder.sync([digest for digest, blob in files.items() if folder.has(blob)])
             except StorageError as error:
                 hub.storage_failed(result.task.run, error)
-        run = self._core.run_of(site)
-        if (
-            folder
-            and run
-            and self._asked(site, result.task)
-            and result.state
-            and not run.state.keep_steps
-        ):
-            folder.sweep(files, leave_spares=True)
+        if folder and result.state and self._may_drop_older_results(site, result.task):
+            folder.sweep(files)
         crashpoints.reach("director.before_result")
         self._core.result(site, result, hub.now())
         hub.act()
@@ -222,6 +215,8 @@ class SiteCalls:
         try:
             async with self._lane(site, sum(blob.size for blob in blobs.values())) as lane:
                 self._require_task(site, task.id)
+                if self._may_drop_older_results(site, task.id):
+                    folder.make_spares({blob.digest for blob in offer.blobs})
                 silence = self._core.lost_after(site)
                 await accept_upload(exchange, folder, blobs, silence, on_chunk, lane)
         except Corrupt:
@@ -233,6 +228,11 @@ class SiteCalls:
         finally:
             if self._uploads.get(site) is exchange:
                 del self._uploads[site]
+
+    def _may_drop_older_results(self, site: str, task: TaskId) -> bool:
+        """A task goes out only once the join that needed the site's last result is committed."""
+        run = self._core.run_of(site)
+        return run is not None and run.task_of(site) == task and not run.state.keep_steps
 
     def _lacking(self, folder: BlobFolder, blobs: dict[str, Blob], task: Task) -> dict[str, Blob]:
         """What the site sends back unchanged is not sent at all."""

@@ -85,10 +85,11 @@ class Envoy:
     def _act(self) -> None:
         for command in self.core.take_commands():
             match command:
-                case core.RunTask(holding, task):
-                    self._run_task(holding, task)
-                case core.FetchTask(task):
-                    self._fetch(task)
+                case core.RunTask(task):
+                    assert self._worker
+                    self._worker.send(Work(task))
+                case core.FetchTask(holding, task):
+                    self._fetch(holding, task)
                 case core.Keep(holding):
                     if not self._keep(holding):
                         self._act()
@@ -124,10 +125,14 @@ class Envoy:
 
     # Transfers
 
-    def _fetch(self, task: Task) -> None:
+    def _fetch(self, holding: core.Holding, task: Task) -> None:
         log.info("task received", extra=self._context())
         crashpoints.reach("envoy.after_task")
         folder = self._files.blobs(task.id.run)
+        if folder.unneeded(needed := holding.files() | task.files()):
+            with suppress(StorageError):
+                self._journal.keep(holding)  # first, or the journal could name a file that is gone
+                folder.make_spares(needed)
         if all(map(folder.has, task.files().values())):
             self.core.fetched(task.id)
             self._act()
@@ -256,15 +261,6 @@ class Envoy:
             if self._supervisor is asyncio.current_task():
                 self.core.worker_failed(self._own_failure(error))
                 self._act()
-
-    def _run_task(self, holding: core.Holding, task: Task) -> None:
-        assert self._worker
-        folder, needed = self._files.blobs(holding.run), holding.files() | task.files()
-        if folder.unneeded(needed):
-            with suppress(StorageError):
-                self._journal.keep(holding)
-                folder.sweep(needed, leave_spares=True)
-        self._worker.send(Work(task))
 
     def _output(self, run: str, text: str) -> None:
         self._files.log_output(run, text)

@@ -95,27 +95,32 @@ class BlobFolder:
         finally:
             self.pins.remove(digests)
 
-    def unneeded(self, keep: Collection[str]) -> list[str]:
+    def unneeded(self, keep: Collection[str]) -> set[str]:
         try:
             names = os.listdir(self.path)
         except FileNotFoundError:
-            return []
-        return [n for n in names if n not in keep and not any(n in pin for pin in self.pins)]
+            return set()
+        return {n for n in names if n not in keep and not any(n in pin for pin in self.pins)}
 
-    def sweep(self, keep: Collection[str], leave_spares: bool = False) -> None:
-        """Remove all else, or leave it as spares. No worker may be writing here meanwhile."""
-        names = set(self.unneeded(keep))
-        fresh = {name for name in names if _DIGEST.fullmatch(name)} if leave_spares else set()
-        if leave_spares and not fresh:
+    def sweep(self, keep: Collection[str]) -> None:
+        """Remove all else. No worker may be writing here meanwhile."""
+        self._drop(self.unneeded(keep))
+
+    def make_spares(self, keep: Collection[str]) -> None:
+        """A sweep for when new files are about to come. Transfers under way are left too."""
+        names = {name for name in self.unneeded(keep) if name.removesuffix(".part") not in keep}
+        whole = set(filter(_DIGEST.fullmatch, names))
+        if not whole:  # the last spares have yet to be used
             names = {name for name in names if not name.startswith(spares.PREFIX)}
+        self._drop(names, whole if whole and self._has_room_for(whole) else set())
+
+    def _drop(self, names: set[str], as_spares: Collection[str] = ()) -> None:
         if names:
             self._synced = {each for each in self._synced if each[0] not in names}
-            self.filled.clear()
-            if fresh and self._has_room_for(fresh):
-                names -= fresh
-                for name in fresh:
-                    spares.set_aside(self.path / name)
-            discard(*(self.path / name for name in names))
+            self.filled = {d: at for d, at in self.filled.items() if f"{d}.part" not in names}
+            for name in as_spares:
+                spares.set_aside(self.path / name)
+            discard(*(self.path / name for name in names.difference(as_spares)))
 
     def _has_room_for(self, names: Iterable[str]) -> bool:
         """Spares may never fit a later file, so they must not be what fills the disk."""
