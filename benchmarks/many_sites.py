@@ -5,6 +5,7 @@ place of a worker.
 """
 
 import asyncio
+import logging
 import subprocess
 import sys
 import time
@@ -108,4 +109,5 @@ def measure(count):
 
 if __name__ == "__main__":
     tuning.allow_many_files()
+    logging.disable(logging.WARNING)  # each Envoy would tell of the Director's restart
     asyncio.run(host_envoys(Path(sys.argv[1]), int(sys.argv[2])))

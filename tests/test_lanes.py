@@ -2,10 +2,14 @@
 
 import asyncio
 import selectors
+from types import SimpleNamespace
 
 import pytest
 
+from convoyfl.director.intake import Intake
 from convoyfl.director.lanes import Lanes
+from convoyfl.messages import Blob, new_hash
+from convoyfl.store.blobs import BlobFolder
 
 CHUNK, CHUNKS, SITES = 1 << 20, 100, 6
 
@@ -58,3 +62,41 @@ def test_a_director_that_is_short_of_cpu_does_not_blame_the_links():
 @pytest.mark.parametrize("link_speed", [1e3, 5e6])
 def test_slow_links_hold_nobody_up_even_at_a_busy_director(link_speed):
     assert most_at_once(link_speed, director_speed=1e9, cores_in_use=0.6) == SITES
+
+
+@pytest.mark.parametrize("sites", [1, 16])
+def test_uploads_together_run_only_so_far_ahead_of_the_director(tmp_path, sites):
+    data, intake = bytes(CHUNK), Intake()
+    blob, ahead, peaks = Blob(new_hash(data * 24).hexdigest(), 24 * CHUNK), {}, []
+
+    async def upload(site):
+        taken = 0
+
+        async def receive_bytes(timeout):
+            nonlocal taken
+            await asyncio.sleep(0)
+            assert ahead[site] > 0, "both ends wait for each other"
+            taken, ahead[site] = taken + CHUNK, ahead[site] - CHUNK
+            return data
+
+        async def allow(total):
+            ahead[site] = min(total, blob.size) - taken
+            peaks.append(sum(ahead.values()))
+
+        async def send_bytes(report):
+            await allow(int(report[1:] or taken))
+
+        exchange = SimpleNamespace(
+            receive_bytes=receive_bytes, send_bytes=send_bytes, send=lambda w: allow(w.allowed)
+        )
+        await intake.accept(
+            exchange, folder := BlobFolder(tmp_path / str(site)), {blob.digest: blob}, 30
+        )
+        (folder.path / blob.digest).unlink()
+
+    async def all_sites():
+        await asyncio.gather(*map(upload, range(sites)))
+
+    asyncio.run(all_sites())
+    # The first to come were allowed more, as they did not have to share yet.
+    assert 16 * CHUNK <= max(peaks) <= 120 * CHUNK

@@ -296,6 +296,7 @@ class Offer(Struct, frozen=True):
 
 class Wanted(Struct, frozen=True):
     wanted: list[tuple[Digest, Count]]
+    allowed: int | None = None  # how many bytes may be sent before the Director allows more
 
 
 # Small calls

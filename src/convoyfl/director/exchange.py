@@ -1,19 +1,14 @@
 """One call, from the Director's side."""
 
 import asyncio
-import time
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from convoyfl.director.lanes import Lane
 from convoyfl.director.members import Caller
 from convoyfl.errors import Unreachable
-from convoyfl.messages import Blob, Wanted, encode, heartbeat_period
-from convoyfl.store.blobs import BlobFolder
+from convoyfl.messages import encode
 from convoyfl.transport.calls import Call
-from convoyfl.transport.transfer import receive_files
 
 
 class Exchange:
@@ -54,30 +49,3 @@ class Exchange:
         if self._task and self.ended_by is None:
             self.ended_by = error
             self._task.cancel()
-
-
-async def accept_upload(
-    exchange: Exchange,
-    folder: BlobFolder,
-    blobs: dict[str, Blob],
-    silence: float,
-    on_chunk: Callable[[], None] = lambda: None,
-    lane: Lane | None = None,
-) -> None:
-    """The Director's side of `transfer.upload`."""
-    wanted = folder.wanted(blobs.values())
-    await exchange.send(Wanted(wanted))
-    reported = time.monotonic()
-
-    async def next_chunk() -> bytes:
-        nonlocal reported
-        arrival = exchange.receive_bytes(2 * silence)
-        data = await (lane.wait_for_link(arrival) if lane else arrival)
-        on_chunk()
-        if time.monotonic() - reported > heartbeat_period(silence):
-            reported = time.monotonic()
-            await exchange.send_bytes(b".")
-        return data
-
-    await receive_files(folder, blobs, wanted, next_chunk, to_keep=True)
-    await exchange.send_bytes(b"!")

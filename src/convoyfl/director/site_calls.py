@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from convoyfl.director.exchange import Exchange, accept_upload
+from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
+from convoyfl.director.intake import Intake
 from convoyfl.director.lanes import Lane, Lanes
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
 from convoyfl.messages import (
@@ -50,6 +51,7 @@ class SiteCalls:
         self.sessions: dict[str, Session] = {}
         self.versions: dict[str, str] = {}
         self.loads: dict[str, Load] = {}
+        self.intake = Intake()
         self._lanes = Lanes()
         self._uploads: dict[str, Exchange] = {}
         self._hub = hub
@@ -218,7 +220,7 @@ class SiteCalls:
                 if self._may_drop_older_results(site, task.id):
                     folder.make_spares({blob.digest for blob in offer.blobs})
                 silence = self._core.lost_after(site)
-                await accept_upload(exchange, folder, blobs, silence, on_chunk, lane)
+                await self.intake.accept(exchange, folder, blobs, silence, on_chunk, lane)
         except Corrupt:
             raise
         except StorageError as error:

@@ -9,7 +9,7 @@ import msgspec
 
 from convoyfl import limits
 from convoyfl.core.state import RunState
-from convoyfl.director.exchange import Exchange, accept_upload
+from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
 from convoyfl.director.members import Caller, Register
 from convoyfl.director.site_calls import SiteCalls
@@ -44,7 +44,8 @@ class UserCalls:
 
     async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
         folder = self._hub.files.uploads(exchange.caller.name, offer.run)
-        await accept_upload(exchange, folder, {blob.digest: blob for blob in offer.blobs}, 60)
+        blobs = {blob.digest: blob for blob in offer.blobs}
+        await self._sites.intake.accept(exchange, folder, blobs, 60)
 
     async def submit(self, exchange: Exchange) -> None:
         hub, owner = self._hub, exchange.caller.name

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from convoyfl import limits
 from convoyfl.errors import StorageError, Unreachable
-from convoyfl.messages import Blob, Offer, new_hash
+from convoyfl.messages import Blob, Offer, Wanted, new_hash
 from convoyfl.spares import Spares
 from convoyfl.store.blobs import BlobFolder, storage_errors
 from convoyfl.transport import calls
@@ -17,8 +18,8 @@ from convoyfl.transport.connection import Connection
 from convoyfl.writeback import start_writeback
 
 CHUNK = limits.MIB
-_BATCH = 8  # chunks written in one trip to a thread, which costs more than a chunk does
-_BATCH_SECONDS = 0.05  # or fewer, so that many slow links do not each keep a batch in memory
+_BATCH_BYTES = 8 * CHUNK  # written in one trip to a thread, which costs more than a chunk does
+_BATCH_SECONDS = 0.05  # or less, so that many slow links do not each keep a batch in memory
 
 
 class Corrupt(StorageError):
@@ -69,6 +70,7 @@ async def receive_files(
     wanted: list[tuple[str, int]],
     next_chunk: Callable[[], Awaitable[bytes]],
     to_keep: bool = False,
+    batch_bytes: Callable[[], int] = lambda: _BATCH_BYTES,
 ) -> None:
     """A bad file is reported at the end: a sender that is still writing would not hear why."""
     damaged, spares = [], Spares(folder.path)
@@ -77,7 +79,9 @@ async def receive_files(
         with storage_errors(folder.path):
             if not path.exists() and not start and spares.take(blobs[digest].size, path):
                 folder.filled[digest] = 0
-            is_whole = await _receive_file(folder, blobs[digest], start, next_chunk, to_keep)
+            is_whole = await _receive_file(
+                folder, blobs[digest], start, next_chunk, to_keep, batch_bytes
+            )
             folder.filled.pop(digest, None)
             if is_whole:
                 path.replace(folder.path / digest)
@@ -98,6 +102,7 @@ async def _receive_file(
     at: int,
     next_chunk: Callable[[], Awaitable[bytes]],
     to_keep: bool,
+    batch_bytes: Callable[[], int],
 ) -> bool:
     """Fill the partial file from `at` on, and say whether it then has the right hash."""
     path, hasher = folder.partial(blob.digest), new_hash()
@@ -106,7 +111,7 @@ async def _receive_file(
     while at < blob.size:
         batch, start, due, broken = list[bytes](), at, time.monotonic() + _BATCH_SECONDS, None
         try:
-            while at < blob.size and len(batch) < _BATCH and time.monotonic() < due:
+            while at < blob.size and at - start < batch_bytes() and time.monotonic() < due:
                 data = await next_chunk()
                 if not 0 < len(data) <= blob.size - at:
                     raise Corrupt(f"More bytes arrived for {blob.digest} than were declared.")
@@ -150,24 +155,34 @@ async def upload(
     chunk: int = CHUNK,
     on_progress: Callable[[], None] = lambda: None,
 ) -> None:
-    """Send what the Director lacks. It reports progress with b"." and the end with b"!"."""
+    """Send what the Director lacks, no further ahead than it allows.
+
+    It reports progress with b"." and the new allowance in digits, and the end with b"!".
+    """
     sizes = {blob.digest: blob.size for blob in offer.blobs}
     async with connection.open(calls.PUT_BLOBS) as stream:
+        await stream.send(offer)
+        reply: Wanted = await stream.receive(silence)
+        allowed, raised = reply.allowed or math.inf, asyncio.Event()
 
-        async def send(wanted: list[tuple[str, int]]) -> None:
-            files = [
-                (folder / digest, at, sizes[digest]) for digest, at in wanted if digest in sizes
-            ]
+        async def send() -> None:
+            files = [(folder / d, at, sizes[d]) for d, at in reply.wanted if d in sizes]
+            sent = 0
             async for data in read_chunks(files, chunk):
                 await stream.send_bytes(data)
+                sent += len(data)
+                while allowed <= sent < sum(end - at for _, at, end in files):
+                    raised.clear()
+                    await raised.wait()
 
         async def listen() -> None:
-            while await stream.receive_bytes(silence) != b"!":
+            nonlocal allowed
+            while (report := await stream.receive_bytes(silence)) != b"!":
+                allowed = int(report[1:] or 0) or allowed
+                raised.set()
                 on_progress()
 
-        await stream.send(offer)
-        wanted = (await stream.receive(silence)).wanted
-        await together(send(wanted), listen())
+        await together(send(), listen())
 
 
 async def together(*work: Awaitable[None]) -> None:
