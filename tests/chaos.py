@@ -5,13 +5,14 @@ make chaos ARGS="FIRST_SEED RUNS FAULTS_IN_EACH [FAULT ...]"
 Each FAULT that is named, such as fill-disk, comes that much more often.
 """
 
+import io
 import random
 import signal
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stderr, suppress
 from pathlib import Path
 
 import psutil
@@ -153,7 +154,8 @@ def play(seeds, faults, favoured=()):
 
 if __name__ == "__main__":
     first, runs, faults = map(int, sys.argv[1:4] or (0, 10, 20))
-    met, resumes = play(range(first, first + runs), faults, sys.argv[4:])
+    with redirect_stderr(io.StringIO()):  # every round's progress
+        met, resumes = play(range(first, first + runs), faults, sys.argv[4:])
     print(f"{met.total()} faults passed: {dict(sorted(met.items()))}")
     if full := sum(met[each] for each in DISK_FAULTS):
         print(f"{resumes} of the {full} full disks failed the run, which was then resumed.")

@@ -8,6 +8,11 @@ from convoyfl import Collaborator
 from convoyfl.testing import Federation
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, or one process would end up running them alone."""
+    items.sort(key=lambda item: item.path.name != "test_size.py")
+
+
 def _sites(names):
     return [Collaborator(name, private_attributes={"gain": i + 1}) for i, name in enumerate(names)]
 

@@ -98,7 +98,11 @@ def test_a_run_outlives_the_process_that_submitted_it(federation, tmp_path):
 def test_ctrl_c_stops_a_blocking_run_and_says_how_to_resume(federation, tmp_path):
     line = [sys.executable, write(tmp_path / "submit.py", SUBMIT), tmp_path, "sync"]
     with subprocess.Popen(
-        line, env=environment(federation), stderr=subprocess.PIPE, text=True
+        # A shell's background job ignores SIGINT, and so would all that it starts.
+        ["env", "--default-signal=INT", *line],
+        env=environment(federation),
+        stderr=subprocess.PIPE,
+        text=True,
     ) as user:
         until(lambda: Scripted(tmp_path).calls("a", 2))
         user.send_signal(signal.SIGINT)

@@ -5,7 +5,7 @@ from simulation.world import World
 
 from convoyfl.core.director import DirectorCore
 from convoyfl.core.envoy import EnvoyCore
-from convoyfl.messages import Heartbeat, Stance
+from convoyfl.messages import Heartbeat, Invitation, Orders, Stance
 
 
 def test_the_promises_hold_through_random_histories():
@@ -66,3 +66,13 @@ def test_a_site_that_withdraws_and_agrees_again_runs_its_task_once():
     assert core.worker == "idle", "the download that is under way would start it again"
     core.fetched(task)
     assert core.worker == "busy"
+
+
+def test_a_run_taken_up_while_an_answer_is_under_way_is_settled_too():
+    core, invitation = EnvoyCore("a", "1", []), Invitation("run", 1, "user")
+    core.ordered(Orders(30, invitation, serial=(0, 1)))
+    asked = core.heartbeat(first=True)
+    core.reviewed(Stance(invitation, "willing"))
+    core.ordered(Orders(30, serial=(asked.number, 1)))
+    core.ordered(Orders(30, serial=(asked.number, 2)))
+    assert not asked.unsettled and core.heartbeat().unsettled == ["run"]

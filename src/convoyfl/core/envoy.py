@@ -161,6 +161,7 @@ class EnvoyCore:
             if run not in self.holdings:
                 self.holdings[run] = Holding(run, stance.invitation.owner)
                 self._out.append(Keep(self.holdings[run]))
+                self._ask_from = self._beats + 1  # an answer under way does not cover this run
             if self.task:
                 self._begin(self.task)
             elif not self.holdings[run].states and not stance.reason:
