@@ -29,6 +29,13 @@ FAULTS = ["kill-node", "kill-worker", "pause-node", "pause-worker", "cut", "thro
 DISK_FAULTS = ["fill-disk", "fill-disk-briefly", "kill-node-on-full-disk"]
 
 
+def is_from_a_full_disk(failure):
+    """The flow's steps write files of their own, and then the error is theirs."""
+    return failure.kind == "storage" or (
+        failure.kind == "exception" and "\nOSError" in failure.error_traceback
+    )
+
+
 class User:
     """Starts an open-ended run, and resumes it whenever a full disk has failed it."""
 
@@ -42,7 +49,7 @@ class User:
             try:
                 self.run.wait(60)
             except ExperimentFailed as error:
-                if error.kind != "storage":
+                if not is_from_a_full_disk(error):
                     raise
             self.run = self.flow.run(resume=self.run.id, mode="async")
             self.resumes += 1
@@ -111,8 +118,8 @@ def disturbed_run(federation, seed, faults, kinds, folder):
     calm = Stateful(folder, rounds=run.round)
     assert start(federation, calm).wait(120).failures == []
     assert user.flow.model.tobytes() == calm.model.tobytes(), "the faults changed the result"
-    expected = {"crash", "unresponsive", "lost", *(["storage"] if user.resumes else [])}
-    assert {failure.kind for failure in run.failures} <= expected, run.failures
+    others = [each for each in run.failures if not (user.resumes and is_from_a_full_disk(each))]
+    assert {failure.kind for failure in others} <= {"crash", "unresponsive", "lost"}, others
     assert user.resumes <= sum(met[each] for each in DISK_FAULTS), "a freed disk still failed"
     (folder / "enough").unlink()
     return met, user.resumes

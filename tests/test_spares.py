@@ -120,3 +120,14 @@ def test_arrays_that_steps_keep_from_earlier_rounds_stay_as_they_were(federation
     np.testing.assert_array_equal(flow.kept, [[n + 1, n + 1] for n in range(8)])
     until_all_wait(federation)
     until(lambda: not paths_under(federation.folder, "spare-*"))
+
+
+def test_the_directors_refusal_of_a_download_is_not_taken_for_a_full_disk(tmp_path):
+    async def refuse():
+        raise PermissionError("This is not the present task of a.")
+
+    blob = Blob("0" * 32, SIZE)
+    with pytest.raises(PermissionError):
+        asyncio.run(
+            receive_files(BlobFolder(tmp_path), {blob.digest: blob}, [(blob.digest, 0)], refuse)
+        )

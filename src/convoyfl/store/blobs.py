@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convoyfl import limits, spares
-from convoyfl.errors import ConvoyError, StorageError
+from convoyfl.errors import StorageError
 from convoyfl.messages import Blob
 from convoyfl.store.folder import sync
 from convoyfl.text import size
@@ -24,13 +24,13 @@ _discards = itertools.count()
 def storage_errors(folder: Path) -> Iterator[None]:
     try:
         yield
-    except ConvoyError:  # a broken connection is an OSError too
-        raise
     except FileNotFoundError as error:
         raise StorageError(f"Stored state is damaged: {error.filename} is missing.") from None
     except OSError as error:
-        cause = error.strerror or error
-        raise StorageError(f"{folder} could not be written: {cause}. Make room there.") from None
+        if error.errno is None:  # a broken connection and the Director's refusal are OSErrors too
+            raise
+        text = f"{folder} could not be written: {error.strerror}. Make room there."
+        raise StorageError(text) from None
 
 
 class BlobFolder:
