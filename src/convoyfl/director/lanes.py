@@ -2,7 +2,7 @@
 
 A transfer that is faster than the Director fills gRPC's buffers, tens of megabytes each. One that
 mostly waits for its link fills nothing and must not hold the others up, so it soon gives its lane
-away. No speed in bytes a second could tell them apart: a distant site may outrun a slow disk.
+away. Speed alone could not tell them apart: a distant site may outrun a slow disk.
 """
 
 import asyncio

@@ -39,7 +39,7 @@ class BlobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.pins: list[Collection[str]] = []  # what readers are still sending
-        self.filled: dict[str, int] = {}  # of partial files that began as spares, and look whole
+        self.filled: dict[str, int] = {}  # bytes received: a spare's size does not tell
         self._synced: set[tuple[str, int]] = set()
 
     def create(self) -> None:
