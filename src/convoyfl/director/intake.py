@@ -11,7 +11,7 @@ from convoyfl.store.blobs import BlobFolder
 from convoyfl.transport.transfer import receive_files
 
 _AHEAD = 32 * limits.MIB  # for all uploads together: gRPC holds in memory what we have yet to take
-_LEAST, _MOST = limits.MIB, 16 * limits.MIB
+_LEAST, _MOST = limits.MIB, limits.UPLOAD_WINDOW_BYTES
 
 
 class Intake:

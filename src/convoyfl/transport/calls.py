@@ -44,7 +44,7 @@ SERVER_OPTIONS = [
     # gRPC's own estimate takes a busy Director for a long link, and lets 50 MB of an upload pile
     # up. This window carries 160 MB/s over a round trip of 100 ms; TCP's default carries 40.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 16 * limits.MIB),
+    ("grpc.http2.lookahead_bytes", limits.UPLOAD_WINDOW_BYTES),
     ("grpc.http2.max_frame_size", 2 * limits.MIB),
     ("grpc.so_reuseport", 0),  # or a second Director would silently share the port
     # A thousand Envoys reconnect at once after a restart.

@@ -167,11 +167,11 @@ async def upload(
 
         async def send() -> None:
             files = [(folder / d, at, sizes[d]) for d, at in reply.wanted if d in sizes]
-            sent = 0
+            sent, total = 0, sum(end - at for _, at, end in files)
             async for data in read_chunks(files, chunk):
                 await stream.send_bytes(data)
                 sent += len(data)
-                while allowed <= sent < sum(end - at for _, at, end in files):
+                while allowed <= sent < total:
                     raised.clear()
                     await raised.wait()
 
