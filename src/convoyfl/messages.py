@@ -15,7 +15,9 @@ from msgspec import Meta, Struct
 from convoyfl import limits
 from convoyfl.errors import Failure
 
-Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+DIGEST = re.compile(r"^[0-9a-f]{32}\Z")
+
+Digest = Annotated[str, Meta(pattern=DIGEST.pattern)]
 RunId = Annotated[str, Meta(pattern=r"^[0-9a-z][0-9a-z-]{0,63}\Z")]
 ModuleName = Annotated[str, Meta(pattern=r"^\w+(\.\w+)*\Z", max_length=250)]
 Seconds = Annotated[float, Meta(gt=0, le=1e300)]
@@ -66,6 +68,7 @@ class OwnState(Struct, frozen=True):
     private_files: list[Digest]  # the part of `graph` that holds them
     unsaved: dict[str, str]  # attribute -> why it is missing from `graph`
     import_path: list[str] = []  # where the operator's own classes in `graph` came from
+    source: str = ""  # at a site, the hash of the code that saved it
 
     def private_blobs(self) -> dict[str, Blob]:
         return {d: blob for d, blob in files_of(self.graph).items() if d in self.private_files}

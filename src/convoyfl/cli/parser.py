@@ -169,6 +169,9 @@ def _user_commands(commands: Any) -> None:
     resume.add_argument("--redo", action="store_true", help="run the open round again")
     export = command("export", "fetch the aggregator's private attributes and files", "RUN")
     _out(export, "FOLDER", "a new folder (default: ./RUN)", required=False)
+    export.add_argument(
+        "--trust-source", action="store_true", help="run another user's code here to read them"
+    )
     command("delete", "delete an ended run from the Director", "RUN")
     report = command("report", "write a run's report as one HTML file", "RUN", module="viewing")
     _out(report, "FILE", "where to write it")

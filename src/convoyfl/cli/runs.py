@@ -108,7 +108,8 @@ def export(options: Namespace) -> None:
     from convoyfl.runtime.fetching import receive_blobs
 
     client = client_of(options)
-    RemoteRun(options.run, client).info()
+    owner = RemoteRun(options.run, client).info().owner
+    is_trusted = options.trust_source or owner == client.identity.name
     out = exporting.destination(options)
     with tempfile.TemporaryDirectory(prefix="convoy-") as blobs:
 
@@ -116,6 +117,12 @@ def export(options: Namespace) -> None:
             async with connection.open(calls.GET_RESULTS) as stream:
                 await stream.send(RunQuery(options.run))
                 header: OwnResults = await stream.receive(SILENCE)
+                if header.own and not is_trusted:
+                    raise ConvoyError(
+                        f"Run {options.run} is {owner}'s, and reading its private attributes would "
+                        f"run {owner}'s code here, with your rights. Ask {owner} to export it, or "
+                        "give --trust-source."
+                    )
                 await receive_blobs(
                     stream, header.own.private_blobs() if header.own else {}, Path(blobs)
                 )

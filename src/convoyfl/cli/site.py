@@ -87,11 +87,8 @@ def leave(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     with closing(Site(options.dir)) as site:
-        bundle, holding = site.results(options.run)
-    own, out = (
-        holding.states[-1][1] if holding and holding.states else None,
-        exporting.destination(options),
-    )
+        bundle, own = site.results(options.run)
+    out = exporting.destination(options)
     exporting.export_private(bundle, own, site.files.blobs(options.run).path, out)
     if (work := site.files.work(options.run)).is_dir():
         shutil.copytree(work, out / "files", symlinks=True)

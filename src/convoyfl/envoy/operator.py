@@ -4,11 +4,10 @@ import difflib
 from pathlib import Path
 from typing import Any
 
-from convoyfl.core.envoy import Holding
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Bundle
+from convoyfl.messages import Bundle, OwnState
 from convoyfl.store.folder import files_under, is_running, operator_name, ring
 from convoyfl.text import nearest
 from convoyfl.transport.identity import AUTHORITY_KEY, CARD
@@ -117,8 +116,20 @@ class Site:
         ring(self._folder)
         return run
 
-    def results(self, run: str) -> tuple[Bundle, Holding | None]:
-        return self.journal.bundle(self._require(run)), self.journal.holding(run)
+    def results(self, run: str) -> tuple[Bundle, OwnState | None]:
+        """The site's last state, with the source that must be run to read it.
+
+        That is the source that saved it: a later resume may have brought code that nobody approved.
+        """
+        latest, holding = self._require(run), self.journal.holding(run)
+        own = holding.states[-1][1] if holding and holding.states else None
+        source = (own and own.source) or latest
+        if own and own.changed and self.journal.verdict(source) in ("pending", "rejected"):
+            raise ConvoyError(
+                f"Reading the private attributes would run source {source[:12]}, which is not "
+                f"approved here. If you trust it: convoy envoy approve {self._folder} {source[:12]}"
+            )
+        return self.journal.bundle(source), own
 
     def delete(self, run: str) -> None:
         self._require(run)

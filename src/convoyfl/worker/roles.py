@@ -93,6 +93,7 @@ class CollaboratorRole(_Role):
         super().__init__(setup, pulse)
         self._flow.input = setup.site or ""
         self._side = SiteSide(self._flow, self._own.private, pulse.enter)
+        self._source = setup.experiment.bundle.source_hash
 
     def work(self, task: Task) -> TaskDone:
         side = self._side
@@ -104,7 +105,7 @@ class CollaboratorRole(_Role):
         self._guard.protect(side.private)
         public = side.public()
         state = self._pack(public, self._guard)
-        own = self._own.save(vars(self._flow), [])
+        own = replace(self._own.save(vars(self._flow), []), source=self._source)
         attributes = {name: dotted(type(value)) for name, value in public.items()}
         return TaskDone(join, state, own, side.take_metrics(), seconds, attributes)
 
