@@ -2,10 +2,20 @@ import signal
 from contextlib import ExitStack
 
 import pytest
+from hypothesis import HealthCheck, settings
 from support import until_all_wait
 
 from convoyfl import Collaborator
+from convoyfl.codec.decoder import load
+from convoyfl.codec.encoder import pack
+from convoyfl.codec.shelf import Shelf
+from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.testing import Federation
+
+settings.register_profile(
+    "convoy", deadline=None, suppress_health_check=list(HealthCheck), database=None
+)
+settings.load_profile("convoy")
 
 
 def pytest_collection_modifyitems(items):
@@ -50,3 +60,25 @@ def new_federation(tmp_path):
             return stack.enter_context(Federation(sites, **options))
 
         yield make
+
+
+@pytest.fixture
+def shelf(tmp_path):
+    (tmp_path / "blobs").mkdir()
+    return Shelf(tmp_path / "blobs")
+
+
+@pytest.fixture
+def vocabulary(request):
+    """Makes one in which the test's own module stands for the flow's."""
+    return lambda trusted=(): Vocabulary(request.module.__name__, lambda module: False, (), trusted)
+
+
+@pytest.fixture
+def trip(shelf, vocabulary):
+    def there_and_back(value, trusted=()):
+        packed = pack({"x": value}, shelf, vocabulary(trusted))
+        shelf.settle()
+        return load(packed, Shelf(shelf.folder), vocabulary(trusted))["x"]
+
+    return there_and_back
