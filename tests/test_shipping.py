@@ -1,7 +1,10 @@
 """What travels from a user's script, and what stays behind."""
 
+import asyncio
 import os
 import random
+import subprocess
+import venv
 import zipfile
 
 import pytest
@@ -9,6 +12,8 @@ from flows.scripted import Scripted
 from support import files_holding, finish, paths_under, python, write
 
 from convoyfl import Collaborator, FlowError, collaborator
+from convoyfl.messages import Bundle
+from convoyfl.supervisor.environment import prepare
 
 FLOW = """
     from convoyfl import FLSpec, FederatedRuntime, aggregator, collaborator
@@ -263,6 +268,24 @@ def test_a_site_that_lacks_a_package_says_so_first_or_installs_it_apart(
         federation.envoys["a"].folder, "rare.py"
     )
     assert "No module named 'rare'" in python("-c", "import rare", status=1)
+
+
+def test_runs_that_need_the_same_packages_at_once_build_one_environment(
+    wheel, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(wheel.parent))
+    built, create = [], venv.create
+    monkeypatch.setattr(venv, "create", lambda home, **how: built.append(create(home, **how)))
+    bundle = Bundle([], "flow", "Flow", needs={"rare": "rare-package==1.0"})
+
+    async def both():
+        folder = tmp_path / "environments"
+        return await asyncio.gather(*(prepare(bundle, "a", True, folder) for _ in range(2)))
+
+    one, two = asyncio.run(both())
+    assert len(built) == 1 and one == two
+    assert subprocess.check_output([one.python, "-c", "import rare; print(rare.ANSWER)"]) == b"42\n"
 
 
 def test_settings_objects_travel_however_they_were_changed(script, tmp_path):

@@ -1,6 +1,7 @@
 """Checks that a node has the packages that a flow needs, and installs them apart if it may."""
 
 import asyncio
+import fcntl
 import hashlib
 import importlib
 import importlib.util
@@ -11,7 +12,8 @@ import site
 import sys
 import sysconfig
 import venv
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -98,34 +100,58 @@ async def _install(
     """A virtual environment that sees this node's packages but cannot change them."""
     home = folder / hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
     python, done = home / "bin" / "python", home / "requirements.txt"
-    if not done.exists():
-        on_install()
+    if done.exists():
+        return Environment(str(python))
+    on_install()
+    async with _turn_to_build(home) as lock:
+        if done.exists():
+            return Environment(str(python))
         await asyncio.to_thread(venv.create, home, clear=True, symlinks=True)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
         lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
         (packages / "node.pth").write_text("".join(lines))
-        pip = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "pip", "--python", python, "install", "--no-input", "--"),
-            *requirements,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            start_new_session=True,
-        )
-        try:
-            output = (await pip.communicate())[0]
-        except asyncio.CancelledError:
-            os.killpg(pip.pid, signal.SIGKILL)
-            await pip.wait()
-            raise
-        if pip.returncode:
-            shutil.rmtree(home)
-            # pip's output can show the node's package index and its password, so it stays here.
-            (folder / "pip.log").write_bytes(output)
-            return Environment(
-                problem=f"ModuleNotFoundError: {node} could not install "
-                f"{bounded(listing(requirements), 1000)}. Its operator can read why in "
-                f"{folder.name}/pip.log."
-            )
-        done.write_text("\n".join(requirements))
-    return Environment(str(python))
+        succeeded, output = await _pip_install(python, requirements, lock)
+        if succeeded:
+            done.write_text("\n".join(requirements))
+            return Environment(str(python))
+        shutil.rmtree(home)
+    # pip's output can show the node's package index and its password, so it stays here.
+    (folder / "pip.log").write_bytes(output)
+    return Environment(
+        problem=f"ModuleNotFoundError: {node} could not install "
+        f"{bounded(listing(requirements), 1000)}. Its operator can read why in "
+        f"{folder.name}/pip.log."
+    )
+
+
+@asynccontextmanager
+async def _turn_to_build(home: Path) -> AsyncIterator[int]:
+    """Another run may be building the same one, or the pip of a node that was killed."""
+    home.parent.mkdir(exist_ok=True)
+    with home.with_suffix(".lock").open("a") as lock:
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:  # a thread that blocked here could not be cancelled
+                await asyncio.sleep(0.1)
+        yield lock.fileno()
+
+
+async def _pip_install(python: Path, requirements: list[str], lock: int) -> tuple[bool, bytes]:
+    pip = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "pip", "--python", python, "install", "--no-input", "--"),
+        *requirements,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        start_new_session=True,
+        pass_fds=[lock],
+    )
+    try:
+        output = (await pip.communicate())[0]
+    except asyncio.CancelledError:
+        os.killpg(pip.pid, signal.SIGKILL)
+        await pip.wait()
+        raise
+    return pip.returncode == 0, output
