@@ -16,6 +16,7 @@ import psutil
 import pytest
 from flows.ray_cluster import cluster, quiet_environment
 from flows.semantics_flows import Base, Drawing, participants
+from support import until
 
 from convoyfl import Collaborator, ConvoyError, FlowError, LocalRuntime
 
@@ -205,6 +206,20 @@ def test_a_dead_actor_fails_the_run_and_is_replaced(runtime):
     with pytest.raises(ConvoyError, match="actor that ran b died"):
         results(runtime, lambda flow: flow.input == "b" and os.kill(os.getpid(), signal.SIGKILL))
     assert results(runtime, lambda flow: flow.number) == [1, 2, 3]
+
+
+def test_the_source_that_a_killed_actor_left_is_removed(runtime):
+    def where(flow):
+        return os.getpid(), next(path for path in sys.path if "convoy-actor" in path)
+
+    (_, kept), (pid, left), _ = results(runtime, where)
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: not psutil.pid_exists(pid))
+    assert os.listdir(left)
+    results(LocalRuntime(**participants(), backend="ray", num_actors=1), where)
+    assert os.path.exists(kept) and not os.path.exists(left)
+    with pytest.raises(ConvoyError, match="died"):
+        results(runtime, where)
 
 
 def test_stop_ends_a_site_that_is_mid_step(runtime, tmp_path):

@@ -1,7 +1,9 @@
 """What runs inside a Ray actor: several sites, which take turns."""
 
+import os
 import pkgutil
 import random
+import shutil
 import sys
 import tempfile
 import traceback
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from convoyfl.bundle.load import install
 from convoyfl.codec import generators
@@ -52,9 +55,18 @@ class _Site:
         self.random = generators.capture()
 
 
+def _source_folder() -> tempfile.TemporaryDirectory[str]:
+    """Ray may kill an actor before it can tidy up, so each clears away what dead ones left."""
+    for path in Path(tempfile.gettempdir()).glob("convoy-actor-*-*"):
+        pid = path.name.split("-")[2]
+        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(path, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=f"convoy-actor-{os.getpid()}-")
+
+
 class SiteHost:
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="convoy-")
+        self._folder = _source_folder()
         self._bundle: Bundle | None = None
         self._sources: dict[str, str] = {}
         self._classes: dict[int, type] = {}
