@@ -3,6 +3,8 @@
 A transfer that is faster than the Director fills gRPC's buffers, tens of megabytes each. One that
 mostly waits for its link fills nothing and must not hold the others up, so it soon gives its lane
 away. Speed alone could not tell them apart: a distant site may outrun a slow disk.
+
+`Intake` bounds uploads alone. Lanes cover downloads too, and rounds are quicker with them.
 """
 
 import asyncio

@@ -129,10 +129,8 @@ class Envoy:
         log.info("task received", extra=self._context())
         crashpoints.reach("envoy.after_task")
         folder = self._files.blobs(task.id.run)
-        if folder.unneeded(needed := holding.files() | task.files()):
-            with suppress(StorageError):
-                self._journal.keep(holding)  # first, or the journal could name a file that is gone
-                folder.make_spares(needed)
+        with suppress(StorageError):  # commit first, or the journal could name a file that is gone
+            folder.make_spares(holding.files() | task.files(), partial(self._journal.keep, holding))
         if all(map(folder.has, task.files().values())):
             self.core.fetched(task.id)
             self._act()

@@ -3,20 +3,18 @@
 import asyncio
 import itertools
 import os
-import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convoyfl import limits, spares
 from convoyfl.errors import StorageError
-from convoyfl.messages import Blob
+from convoyfl.messages import DIGEST, Blob
 from convoyfl.store.folder import sync
 from convoyfl.text import size
 
 _HEADROOM = 16 * limits.MIB  # left free for the journal
-_DIGEST = re.compile("[0-9a-f]{32}")
 _discards = itertools.count()
 
 
@@ -95,7 +93,7 @@ class BlobFolder:
         finally:
             self.pins.remove(digests)
 
-    def unneeded(self, keep: Collection[str]) -> set[str]:
+    def _unneeded(self, keep: Collection[str]) -> set[str]:
         try:
             names = os.listdir(self.path)
         except FileNotFoundError:
@@ -104,15 +102,20 @@ class BlobFolder:
 
     def sweep(self, keep: Collection[str]) -> None:
         """Remove all else. No worker may be writing here meanwhile."""
-        self._drop(self.unneeded(keep))
+        self._drop(self._unneeded(keep))
 
-    def make_spares(self, keep: Collection[str]) -> None:
-        """A sweep for when new files are about to come. Transfers under way are left too."""
-        names = {name for name in self.unneeded(keep) if name.removesuffix(".part") not in keep}
-        whole = set(filter(_DIGEST.fullmatch, names))
+    def make_spares(self, keep: Collection[str], first: Callable[[], None] = lambda: None) -> None:
+        """A sweep for when new files are about to come. Transfers under way are left too.
+
+        If anything is to go, `first` is called before it does.
+        """
+        names = {name for name in self._unneeded(keep) if name.removesuffix(".part") not in keep}
+        whole = set(filter(DIGEST.match, names))
         if not whole:  # the last spares have yet to be used
             names = {name for name in names if not name.startswith(spares.PREFIX)}
-        self._drop(names, whole if whole and self._has_room_for(whole) else set())
+        if names:
+            first()
+            self._drop(names, whole if whole and self._has_room_for(whole) else set())
 
     def _drop(self, names: set[str], as_spares: Collection[str] = ()) -> None:
         if names:

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from convoyfl import limits
@@ -37,9 +38,8 @@ async def read_chunks(files: Iterable[tuple[Path, int, int]], chunk: int) -> Asy
         for at in range(start, end, chunk):
             size = min(chunk, end - at)
             try:
-                data = _read_cached(path, at, size) or await asyncio.to_thread(
-                    _read, path, at, size
-                )
+                read = partial(_read, path, at, size)
+                data = read(only_if_cached=True) or await asyncio.to_thread(read)
             except OSError as error:
                 raise StorageError(f"Stored state is damaged: {path}: {error.strerror}.") from None
             if len(data) < size:
@@ -48,19 +48,14 @@ async def read_chunks(files: Iterable[tuple[Path, int, int]], chunk: int) -> Asy
             await asyncio.sleep(0)  # a reader that never waits must not hold up the event loop
 
 
-def _read_cached(path: Path, at: int, size: int) -> bytes | None:
+def _read(path: Path, at: int, size: int, only_if_cached: bool = False) -> bytes:
     """A trip to a thread costs several times as much as copying a chunk from the page cache."""
     with open(path, "rb", buffering=0) as file:
         try:
-            for edge in (at, at + size - 1):
+            for edge in (at, at + size - 1) if only_if_cached else ():
                 os.preadv(file.fileno(), [bytearray(1)], edge, os.RWF_NOWAIT)
         except (OSError, AttributeError):  # it would wait, or the system cannot tell
-            return None
-        return os.pread(file.fileno(), size, at)
-
-
-def _read(path: Path, at: int, size: int) -> bytes:
-    with open(path, "rb", buffering=0) as file:
+            return b""
         return os.pread(file.fileno(), size, at)
 
 
