@@ -17,11 +17,11 @@ from convoyfl import ExperimentFailed
 ROOT = Path(__file__).parent.parent
 
 
-def until(condition, timeout=60):
+def until(condition, timeout=60, problem="the condition never came true"):
     """The condition's first true value. The timeout only keeps a broken test from hanging."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
+        assert time.monotonic() < deadline, problem
         time.sleep(0.01)
     return value
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import sqlite3
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import chaos
@@ -37,21 +37,21 @@ def run_through_crash(federation, node, point, flow, meanwhile=lambda: None):
     node.stop()
     node.start({"CONVOY_CRASH_AT": point})
     until_all_wait(federation)
-    statuses = []
 
     def restart():
-        statuses.append(node.wait(60))
+        # Not `node.wait`, whose SIGKILL at its timeout would pass for the crash.
+        until(lambda: not node.is_running, problem="the crash point was never reached")
         try:
+            assert node.wait() == -signal.SIGKILL
             meanwhile()
         finally:
             node.start()
 
-    restarter = threading.Thread(target=restart)
-    restarter.start()
     before = len(federation.runtime().runs())
-    run = finish(federation, flow)
-    restarter.join()
-    assert statuses == [-signal.SIGKILL], "the crash point was never reached"
+    with ThreadPoolExecutor(1) as pool:
+        restarted = pool.submit(restart)
+        run = finish(federation, flow)
+        restarted.result()
     assert len(federation.runtime().runs()) == before + 1
     return run
 
