@@ -63,6 +63,12 @@ def new_federation(tmp_path):
 
 
 @pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
 def shelf(tmp_path):
     (tmp_path / "blobs").mkdir()
     return Shelf(tmp_path / "blobs")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -30,6 +31,16 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def until_gone(pids):
+    until(lambda: not any(map(is_alive, pids)))
+
+
+def family(folder, name):
+    """Waits for a "stubborn" step, and gives the pids of its worker, child and grandchild."""
+    until((folder / f"family-{name}").exists)
+    return [int(pid) for pid in (folder / f"family-{name}").read_text().split()]
 
 
 def nodes(federation):
@@ -92,6 +103,13 @@ def python(*words, status=0, **options):
     done = subprocess.run(line, capture_output=True, text=True, timeout=120, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def blocks(page):
+    """Each fenced block's language, its text, and the file that the text before it names last."""
+    parts = re.split(r"```(\w*)\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
+    for before, language, text in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
+        yield language, text, re.findall(r"`(\w+\.(?:py|yaml))`", before)[-1:]
 
 
 def paths_under(folder, pattern="*"):

@@ -10,7 +10,6 @@ import ssl
 import subprocess
 import sys
 import zipfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -57,12 +56,6 @@ def rendered(role, values, release=None):
 
 def by_kind(objects):
     return {each["kind"]: each for each in objects}
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

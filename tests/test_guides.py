@@ -7,8 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 from services import fetch, running, tool
-from support import ROOT, command, python, until, write
-from test_manual import blocks
+from support import ROOT, blocks, command, python, until, write
 
 from convoyfl.cli.parser import build_parser
 

@@ -10,10 +10,12 @@ import sys
 import pandas as pd
 import pytest
 from flows.scripted import Scripted
+from services import running
 from support import (
     ROOT,
     convoy,
     convoy_json,
+    family,
     finish,
     is_alive,
     kinds,
@@ -22,15 +24,11 @@ from support import (
     start,
     until,
     until_all_wait,
+    until_gone,
     write,
 )
 
 from convoyfl import ExperimentStopped, FederatedRuntime, Policy
-
-
-def family(folder, name):
-    until((folder / f"family-{name}").exists)
-    return [int(pid) for pid in (folder / f"family-{name}").read_text().split()]
 
 
 def test_a_background_run_can_be_asked_while_it_goes_on(federation, tmp_path):
@@ -97,7 +95,7 @@ def test_a_run_outlives_the_process_that_submitted_it(federation, tmp_path):
 
 def test_ctrl_c_stops_a_blocking_run_and_says_how_to_resume(federation, tmp_path):
     line = [sys.executable, write(tmp_path / "submit.py", SUBMIT), tmp_path, "sync"]
-    with subprocess.Popen(
+    with running(
         # A shell's background job ignores SIGINT, and so would all that it starts.
         ["env", "--default-signal=INT", *line],
         env=environment(federation),
@@ -118,7 +116,7 @@ def test_stop_ends_a_stubborn_step_and_all_that_it_started(federation, tmp_path,
     processes = family(tmp_path, where)
     flow.stop()
     assert run.status == "stopped" and flow.joined == ["abc"]
-    until(lambda: not any(map(is_alive, processes)))
+    until_gone(processes)
     with pytest.raises(ExperimentStopped):
         run.wait(60)
     assert finish(federation, following := Scripted(tmp_path, rounds=1)).failures == []
@@ -177,7 +175,7 @@ def test_a_site_that_was_offline_learns_of_the_stop_on_its_return(federation, tm
     run.stop()
     assert is_alive(processes[0])
     federation.envoys["a"].restore()
-    until(lambda: not any(map(is_alive, processes)))
+    until_gone(processes)
 
 
 def test_a_site_that_the_round_needs_cannot_be_skipped(federation, tmp_path):

@@ -8,7 +8,6 @@ import re
 import signal
 import socket
 from argparse import Namespace
-from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -21,17 +20,9 @@ from support import ROOT, convoy, failure_of, start, until, write
 
 from convoyfl import Policy
 from convoyfl.cli.output import show
-from convoyfl.errors import ConvoyError
 from convoyfl.monitoring.port import operators_port
-from convoyfl.settings import ConfigFile, DirectorSettings, EnvoySettings
 
 RULES = ROOT / "deploy/prometheus/alerts.yaml"
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture
@@ -166,30 +157,6 @@ def test_a_monitoring_port_that_is_taken_ends_the_node_with_a_json_line(tmp_path
 def test_a_metric_that_is_no_number_is_null_in_a_commands_json(capsys):
     show(Namespace(json=True), {"loss": [math.nan, -math.inf, 0.5], "name": "NaN"}, str)
     assert capsys.readouterr().out == '{"loss": [null, null, 0.5], "name": "NaN"}\n'
-
-
-@pytest.mark.parametrize("kind", [DirectorSettings, EnvoySettings])
-def test_every_setting_is_in_the_reference(kind):
-    reference = (ROOT / "docs/reference.md").read_text()
-    assert [name for name in kind.__struct_fields__ if f"`{name}`" not in reference] == []
-
-
-def test_the_environment_overrides_the_file_and_a_slip_in_it_is_named(tmp_path, monkeypatch):
-    config = ConfigFile(write(tmp_path / "envoy.yaml", "settings: {monitoring_port: 1}"))
-    for name, value in ("MONITORING_PORT", "2"), ("MONITORING_HOST", "::"), ("USERS", "[a, b]"):
-        monkeypatch.setenv(f"CONVOY_{name}", value)
-    expected = EnvoySettings(monitoring_port=2, monitoring_host="::", users=["a", "b"])
-    assert config.settings(EnvoySettings) == expected
-    monkeypatch.setenv("CONVOY_USERS", "[a, b")
-    with pytest.raises(ConvoyError, match="CONVOY_USERS is not valid YAML"):
-        config.settings(EnvoySettings)
-
-
-@pytest.mark.parametrize("key", ["\N{NO-BREAK SPACE}\N{NO-BREAK SPACE}approval", "aproval"])
-def test_a_setting_that_slipped_to_the_top_of_the_file_is_refused(tmp_path, key):
-    config = ConfigFile(write(tmp_path / "envoy.yaml", f"settings:\n{key}: manual"))
-    with pytest.raises(ConvoyError, match="Did you mean 'approval'"):
-        config.settings(EnvoySettings)
 
 
 def test_a_name_that_the_terminal_cannot_show_is_spelled_out(tmp_path):

@@ -11,7 +11,17 @@ import psutil
 import pytest
 from flows.scripted import Scripted
 from flows.stateful import Stateful, participants
-from support import finish, is_alive, kinds, paths_under, start, until, until_all_wait
+from support import (
+    family,
+    finish,
+    is_alive,
+    kinds,
+    paths_under,
+    start,
+    until,
+    until_all_wait,
+    until_gone,
+)
 
 from convoyfl import ExperimentFailed
 from convoyfl.testing import Federation
@@ -155,9 +165,9 @@ def test_sites_train_on_while_the_director_is_away(federation, tmp_path, capsys,
 def test_an_envoys_workers_die_with_it(federation, tmp_path, how):
     flow = Scripted(tmp_path, {"a:2": "once stubborn"})
     run = start(federation, flow)
-    until((tmp_path / "family-a").exists)
+    processes = family(tmp_path, "a")
     getattr(federation.envoys["a"], how)()
-    until(lambda: not any(is_alive(int(p)) for p in (tmp_path / "family-a").read_text().split()))
+    until_gone(processes)
     federation.envoys["a"].start()
     assert run.wait(60).failures == [] and flow.tasks["a"] == [1, 2, 3]
 
@@ -165,8 +175,7 @@ def test_an_envoys_workers_die_with_it(federation, tmp_path, how):
 def test_a_node_ends_its_leftovers_when_it_starts(federation, tmp_path):
     flow, envoy = Scripted(tmp_path, {"a:1": "once stubborn"}), federation.envoys["a"]
     start(federation, flow, ["a"])
-    until((tmp_path / "family-a").exists)
-    worker, *descendants = map(int, (tmp_path / "family-a").read_text().split())
+    worker, *descendants = family(tmp_path, "a")
     keeper = psutil.Process(worker).ppid()
     for pid in (envoy.pid, keeper):
         os.kill(pid, signal.SIGSTOP)
@@ -174,7 +183,7 @@ def test_a_node_ends_its_leftovers_when_it_starts(federation, tmp_path):
     envoy.kill()
     assert is_alive(descendants[-1])
     envoy.start()
-    until(lambda: not any(map(is_alive, descendants)))
+    until_gone(descendants)
 
 
 def test_a_site_that_lost_its_state_fails_by_name_and_never_starts_afresh(federation, tmp_path):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from flows.loading_data import ForksLoadersEachRound, LoadsInWorkers
 from flows.scripted import Scripted
-from support import failure_of, finish, is_alive, kinds, start, until
+from support import failure_of, family, finish, is_alive, kinds, start, until_gone
 
 from convoyfl import ExperimentFailed, Policy
 
@@ -52,11 +52,11 @@ def test_an_aggregator_out_of_tries_fails_the_run_with_the_last_known_state(fede
 def test_an_aggregator_that_dies_for_good_ends_the_sites_mid_step(federation, tmp_path):
     flow = Scripted(tmp_path, {"a:2": "stubborn"})
     run = start(federation, flow, policy=Policy(retries=0))
-    until((tmp_path / "family-a").exists)
+    processes = family(tmp_path, "a")
     os.kill(*flow.calls("aggregator", 1), signal.SIGKILL)
     with pytest.raises(ExperimentFailed, match=r"Origin: \[aggregator\]"):
         run.wait(60)
-    until(lambda: not any(is_alive(int(p)) for p in (tmp_path / "family-a").read_text().split()))
+    until_gone(processes)
 
 
 @pytest.mark.parametrize("where", ["a", "aggregator"])
@@ -83,26 +83,23 @@ def test_an_unresponsive_worker_is_killed_and_replaced(
 @pytest.mark.parametrize("action", ["gil", "child"])
 def test_a_silent_worker_that_is_working_is_left_alone(federation, tmp_path, action):
     policy = Policy(lost_after=1.5, stall_timeout=1.5)
-    assert (
-        finish(federation, Scripted(tmp_path, {"a:1": action}, 1), ["a"], policy=policy).failures
-        == []
-    )
+    run = finish(federation, Scripted(tmp_path, {"a:1": action}, 1), ["a"], policy=policy)
+    assert run.failures == []
 
 
 def test_a_workers_family_is_ended_even_if_its_keeper_is_killed(federation, tmp_path):
     flow = Scripted(tmp_path, {"a:1": "once stubborn"}, rounds=1)
     run = start(federation, flow, ["a"])
-    until((tmp_path / "family-a").exists)
-    family = [int(pid) for pid in (tmp_path / "family-a").read_text().split()]
-    psutil.Process(family[0]).parent().kill()
-    assert kinds(run.wait(60)) == [("a", "crash", 1)] and not any(map(is_alive, family))
+    processes = family(tmp_path, "a")
+    psutil.Process(processes[0]).parent().kill()
+    assert kinds(run.wait(60)) == [("a", "crash", 1)] and not any(map(is_alive, processes))
 
 
 def test_a_step_may_use_a_data_loader_with_worker_processes(federation):
     flow = LoadsInWorkers()
     run = finish(federation, flow, ["a"])
     assert run.failures == [] and flow.totals == [120.0] * 3 and len(flow.loaders) == 2
-    until(lambda: not any(map(is_alive, flow.loaders)))
+    until_gone(flow.loaders)
     (notice,) = run.history(["notice"])
     assert notice.text.startswith("A restart of a would fail just now: self._loader ")
 
@@ -110,4 +107,4 @@ def test_a_step_may_use_a_data_loader_with_worker_processes(federation):
 def test_a_data_loader_may_fork_anew_each_round_after_multithreaded_work(federation):
     run = finish(federation, flow := ForksLoadersEachRound(), ["a"])
     assert run.failures == [] and flow.totals == [4 * 256 * 256] * 3 and len(flow.loaders) == 6
-    until(lambda: not any(map(is_alive, flow.loaders)))
+    until_gone(flow.loaders)

@@ -1,0 +1,55 @@
+"""The nodes' settings, from their files and from the environment."""
+
+import pytest
+from support import ROOT, write
+
+from convoyfl.errors import ConvoyError
+from convoyfl.settings import ConfigFile, DirectorSettings, EnvoySettings
+
+
+@pytest.mark.parametrize("kind", [DirectorSettings, EnvoySettings])
+def test_every_setting_is_in_the_reference(kind):
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in kind.__struct_fields__ if f"`{name}`" not in reference] == []
+
+
+def test_the_environment_overrides_the_file_and_a_slip_in_it_is_named(tmp_path, monkeypatch):
+    config = ConfigFile(write(tmp_path / "envoy.yaml", "settings: {monitoring_port: 1}"))
+    for name, value in ("MONITORING_PORT", "2"), ("MONITORING_HOST", "::"), ("USERS", "[a, b]"):
+        monkeypatch.setenv(f"CONVOY_{name}", value)
+    expected = EnvoySettings(monitoring_port=2, monitoring_host="::", users=["a", "b"])
+    assert config.settings(EnvoySettings) == expected
+    monkeypatch.setenv("CONVOY_USERS", "[a, b")
+    with pytest.raises(ConvoyError, match="CONVOY_USERS is not valid YAML"):
+        config.settings(EnvoySettings)
+
+
+@pytest.mark.parametrize("key", ["\N{NO-BREAK SPACE}\N{NO-BREAK SPACE}approval", "aproval"])
+def test_a_setting_that_slipped_to_the_top_of_the_file_is_refused(tmp_path, key):
+    config = ConfigFile(write(tmp_path / "envoy.yaml", f"settings:\n{key}: manual"))
+    with pytest.raises(ConvoyError, match="Did you mean 'approval'"):
+        config.settings(EnvoySettings)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            "settings: {prohibited_data_type: [pandas.DataFrame]}",
+            "Did you mean 'prohibited_data_types'",
+        ),
+        ("setings: {approval: manual}", "Did you mean 'settings'"),
+        ("settings:\napproval: manual", "belongs under `settings:`"),
+        (
+            "settings: {approval: manual}\nsettings: {share_output: true}",
+            "'settings' is given twice",
+        ),
+        ("settings: {approval: sometimes}", "settings.approval"),
+        ("settings: {allowed_data_types: [int], prohibited_data_types: [str]}", "not both"),
+        ("settings:\n\tapproval: manual", "not valid YAML"),
+        ("settings:\n  users:\n  approval: manual", "users has no value"),
+    ],
+)
+def test_a_slip_in_a_sites_settings_never_turns_a_safeguard_off(tmp_path, text, words):
+    with pytest.raises(ConvoyError, match=words):
+        ConfigFile(write(tmp_path / "envoy.yaml", text)).settings(EnvoySettings)
