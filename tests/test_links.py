@@ -358,6 +358,7 @@ def test_runs_on_other_sites_go_at_once_and_the_rest_queue_in_order(federation, 
     )
     with pytest.raises(ExperimentFailed):
         failing.wait(60)
+    until(lambda: flows[0].calls("a", 1))
     assert [run.status for run in (first, second, third)] == ["running", "queued", "queued"]
     assert waits(second) == [(["a"], f"taken by run {first.id}")]
     flows[0].release("a")
