@@ -1,9 +1,11 @@
 """Exceptions in steps, on real processes."""
 
 import os
+import re
 
 import psutil
 import pytest
+from flows import scripted
 from flows.scripted import Scripted
 from support import (
     convoy,
@@ -16,9 +18,10 @@ from support import (
     start,
     until,
     until_all_wait,
+    until_gone,
 )
 
-from convoyfl import Aggregator, Collaborator, Policy
+from convoyfl import Aggregator, Collaborator, ExperimentFailed, Policy
 from convoyfl.envoy.files import SiteFiles
 
 
@@ -47,8 +50,8 @@ def test_a_failed_join_leaves_the_state_of_the_round_before(federation, tmp_path
         "join",
         6,
     )
-    assert 'flows/scripted.py", line' in str(error) and 'self.act("aggregator")' in str(error)
-    assert str(error).endswith("ValueError: planted") and "convoyfl/" not in str(error)
+    assert set(re.findall(r'File "(.*)", line', str(error))) == {scripted.__file__}
+    assert 'self.act("aggregator")' in str(error) and str(error).endswith("ValueError: planted")
     assert flow.model[0] == 10 and len(flow.joined) == 5
 
 
@@ -81,16 +84,22 @@ def test_a_sites_failure_is_known_while_the_round_is_still_open(federation, tmp_
 
 
 def test_stop_on_error_fails_the_run_even_for_sites_that_are_mid_step(federation, tmp_path):
-    flow = Scripted(tmp_path, {"a:2": "spin", "b:2": "raise"})
-    error = failure_of(federation, flow, policy=Policy(on_collaborator_error="stop"))
-    assert str(error).startswith("Origin: [b]\nExperiment could not run due to error: Traceback")
+    flow = Scripted(tmp_path, {"a:2": "spin", "b:2": "raise on release"})
+    run = start(federation, flow, policy=Policy(on_collaborator_error="stop"))
+    spinning = until(lambda: flow.calls("a", 2))
+    flow.release("b")
+    with pytest.raises(ExperimentFailed) as caught:
+        run.wait(60)
+    told = str(caught.value)
+    assert told.startswith("Origin: [b]\nExperiment could not run due to error: Traceback")
     assert flow.joined == ["abc"]
+    until_gone(spinning)
 
 
 def test_the_run_fails_as_soon_as_the_minimum_is_out_of_reach(federation, tmp_path):
     flow = Scripted(tmp_path, {"a:1": "raise", "b:1": "raise", "c:1": "spin"})
     error = failure_of(federation, flow)
-    assert error.origin in "ab" and (error.step, error.round) == ("train", 1)
+    assert error.origin in ("a", "b") and (error.step, error.round) == ("train", 1)
     assert "needs 2 of its 3 sites" in str(error) and "lacks a, b" in str(error)
     assert "ValueError" in str(error) and not flow.calls("aggregator", 1)
 

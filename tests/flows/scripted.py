@@ -77,6 +77,9 @@ def misbehave(action, folder, name):
         be_stubborn(folder, name)
     if action == "hold":
         hold(folder, name)
+    if action == "raise on release":
+        hold(folder, name)
+        raise ValueError("planted")
     if action == "flood":
         for _ in range(100_000):
             print("x" * 1000)
