@@ -328,4 +328,5 @@ def test_frozen_parts_keep_their_hashes_from_round_to_round(shelf, vocabulary):
         return files_of(packed)
 
     hand_over()
-    assert hand_over() == hand_over()
+    files = hand_over()
+    assert files and hand_over() == files

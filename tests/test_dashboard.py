@@ -80,7 +80,7 @@ def test_the_page_follows_a_live_run_with_a_failing_site_and_stops_and_resumes_i
     expect(page.locator("#head .badge")).to_have_text("completed")
     expect(page.get_by_role("button")).to_have_count(0)
     assert run.round == 3 and errors == []
-    assert all(each.startswith(url) for each in asked)
+    assert asked and all(each.startswith(url) for each in asked)
 
 
 def test_the_page_says_when_the_director_or_the_dashboard_is_away(federation, dashboard, browser):
@@ -128,7 +128,8 @@ def test_the_dashboard_has_only_its_users_rights(federation, dashboard, tmp_path
 
 
 def test_a_report_is_one_file_that_reads_without_scripts(federation, browser, tmp_path):
-    (tmp_path / "2").touch(), (tmp_path / "3").touch()
+    (tmp_path / "2").touch()
+    (tmp_path / "3").touch()
     run, out = finish(federation, Watched(tmp_path)), tmp_path / "report.html"
     convoy("report", run.id, "--out", out, "--identity", federation.identity)
     assert not re.search(r'<script|<form|(href|src)="(?!data:)', out.read_text())

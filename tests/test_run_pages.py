@@ -97,7 +97,8 @@ def test_ten_thousand_rounds_make_a_small_page_that_hides_no_absence_and_no_spik
 def test_any_numbers_stay_inside_their_chart(values):
     info, history = made_up_run(["a"], len(values), loss=lambda round_: values[round_ - 1])
     drawn = chart(history.curves["loss"], ["a"])
-    assert all(0 <= x <= 100 and 0 <= y <= 100 for x, y in drawn.series[0].line)
+    line = drawn.series[0].line
+    assert line and all(0 <= x <= 100 and 0 <= y <= 100 for x, y in line)
     assert 1 < len(drawn.y_ticks) == len({label for _, label in drawn.y_ticks}) <= 7
     assert ("2 values not drawn" in pages.report(info, history)) == math.isnan(values[0])
 
