@@ -28,6 +28,7 @@ def cluster(*nodes):
     ):
         for name, value in quiet_environment(home).items():
             patch.setenv(name, value)
+        patch.setenv("TMPDIR", home)  # an actor that is killed cannot remove its own folder
         import ray
         from ray.cluster_utils import Cluster
 
