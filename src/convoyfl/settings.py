@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 import yaml
@@ -23,6 +23,12 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 _PRIVATE_KEYS = ("private_attributes", "callable_func", "pickled")
 _TLS_KEYS = ("root_certificate", "private_key", "certificate")
 _TOP_KEYS = ("settings", "params", "aggregator", *_TLS_KEYS)
+# Emptied by hand, these would admit everything.
+_NEVER_EMPTY = {
+    "users": "Write [] for none",
+    "allowed_data_types": "Write [] for none",
+    "approval": "Write auto or manual",
+}
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):
@@ -71,6 +77,13 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(None, None, f"{key!r} is given twice", node.start_mark)
         return super().construct_mapping(node, deep)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except ValueError as error:  # such as a date that does not exist
+            problem = f"{error}. If this is text, put it in quotes"
+            raise yaml.MarkedYAMLError(None, None, problem, node.start_mark) from None
+
 
 # Helm writes 0.00001 as 1e-05, which YAML 1.1 would read as text.
 _Loader.add_implicit_resolver(
@@ -95,39 +108,43 @@ class ConfigFile:
         """From `settings:` (or `params:`), then from variables such as CONVOY_SHARE_OUTPUT."""
         given, fields = self._given(), kind.__struct_fields__
         self._check_keys(given, fields, "under settings")
+        self._refuse_strays(fields)
+        found = {}
+        for field in msgspec.structs.fields(kind):
+            name, variable = field.name, f"CONVOY_{field.name.upper()}"
+            sources = [(f"{self._path}: settings.{name}", given[name])] if name in given else []
+            if variable in os.environ:
+                sources.append((variable, _from_environment(variable)))
+            for where, value in sources:
+                if value is None and name in _NEVER_EMPTY:
+                    raise ConvoyError(f"{where} has no value. {_NEVER_EMPTY[name]}, or remove it.")
+            # An empty variable, as a template leaves it, must not cancel what the file says.
+            if filled := [each for each in sources if each[1] is not None]:
+                found[name] = _converted(*filled[-1], field.type)
+        try:
+            return kind(**found)
+        except ValueError as error:
+            raise ConvoyError(f"{self._path or 'The environment'}: {error}") from None
+
+    def _refuse_strays(self, fields: tuple[str, ...]) -> None:
+        """A setting that is indented too little or too much would silently be off."""
+        cure = "belongs under `settings:`, which stands at the top. Indent with plain spaces."
         for key, value in self._content.items():
             if key in fields:
-                raise ConvoyError(
-                    f"{self._path}: {key} belongs under `settings:`. Indent it there."
-                )
+                raise ConvoyError(f"{self._path}: {key} {cure}")
             if not (isinstance(value, Mapping) and value.keys() & _PRIVATE_KEYS):
                 if key not in _TOP_KEYS and (hint := nearest(key.strip(), fields)):
-                    raise ConvoyError(
-                        f"{self._path}: unknown key {key!r} at the top.{hint} That belongs under "
-                        "`settings:`, indented with plain spaces."
-                    )
+                    raise ConvoyError(f"{self._path}: unknown key {key!r}.{hint} That {cure}")
                 self._check_keys([key], _TOP_KEYS, "at the top")
-        for name in fields:
-            if (text := os.environ.get(f"CONVOY_{name.upper()}")) is not None:
-                try:
-                    given[name] = text if name.endswith("_host") else yaml.safe_load(text)
-                except yaml.YAMLError as error:
-                    raise ConvoyError(f"CONVOY_{name.upper()} is not valid YAML: {error}") from None
-        for name in ("users", "allowed_data_types"):  # emptied by hand, it would admit everything
-            if name in fields and given.get(name, []) is None:
-                raise ConvoyError(
-                    f"{self._path}: {name} has no value. Write [] for none, or remove it."
-                )
-        known = {name: given[name] for name in fields if given.get(name) is not None}
-        try:
-            return msgspec.convert(known, kind, strict=False)
-        except msgspec.ValidationError as error:
-            problem = str(error).replace("`$.", "`settings.")
-            raise ConvoyError(f"{self._path or 'The environment'}: {problem}") from None
+            if isinstance(value, Mapping) and key not in ("settings", "params"):
+                inner = (value.get(each) for each in ("settings", "params", "callable_func"))
+                for section in (value, *inner):
+                    if isinstance(section, Mapping) and (strays := section.keys() & fields):
+                        raise ConvoyError(f"{self._path}: {min(strays)} under {key} {cure}")
 
     def log_format(self) -> object:
         """Read ahead of the other settings, as reading those may log."""
-        return os.environ.get("CONVOY_LOG_FORMAT", self._given().get("log_format"))
+        return os.environ.get("CONVOY_LOG_FORMAT") or self._given().get("log_format")
 
     def tls_files(self) -> list[Path | None]:
         """The root certificate, the private key and the certificate."""
@@ -175,3 +192,19 @@ class ConfigFile:
             if hint := nearest(key, known):
                 raise ConvoyError(f"{self._path}: unknown key {key!r} {where}.{hint}")
             log.warning(f"{self._path}: ignoring the unknown key {key!r} {where}.")
+
+
+def _from_environment(variable: str) -> object:
+    text = os.environ[variable]
+    try:
+        return text if text and variable.endswith("_HOST") else yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise ConvoyError(f"{variable} is not valid YAML: {error}") from None
+
+
+def _converted(where: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        choices = f". Write {' or '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
+        raise ConvoyError(f"{where}: {error}{choices}") from None
