@@ -48,8 +48,30 @@ def test_a_setting_that_slipped_to_the_top_of_the_file_is_refused(tmp_path, key)
         ("settings: {allowed_data_types: [int], prohibited_data_types: [str]}", "not both"),
         ("settings:\n\tapproval: manual", "not valid YAML"),
         ("settings:\n  users:\n  approval: manual", "users has no value"),
+        ("settings:\n  approval:", "approval has no value. Write auto or manual"),
+        ("a: {private_attributes: m.x, approval: manual}", "approval under a belongs"),
+        ("A: {settings: {users: [alice]}}", "users under A belongs"),
+        ("a: {callable_func: {template: m.f, approval: manual}}", "approval under a belongs"),
+        ("a: {callable_func: {settings: {day: 2027-13-45}}}", "(?s)in quotes.*line 1"),
     ],
 )
 def test_a_slip_in_a_sites_settings_never_turns_a_safeguard_off(tmp_path, text, words):
     with pytest.raises(ConvoyError, match=words):
         ConfigFile(write(tmp_path / "envoy.yaml", text)).settings(EnvoySettings)
+
+
+def test_an_empty_variable_cancels_nothing_and_a_wrong_one_is_blamed(tmp_path, monkeypatch):
+    text = "settings: {approval: manual, prohibited_data_types: [int]}"
+    config = ConfigFile(write(tmp_path / "envoy.yaml", text))
+    monkeypatch.setenv("CONVOY_PROHIBITED_DATA_TYPES", "")
+    assert config.settings(EnvoySettings).prohibited_data_types == ["int"]
+    for value, words in ("", " has no value"), ("manaul", ": .*Write auto or manual"):
+        monkeypatch.setenv("CONVOY_APPROVAL", value)
+        with pytest.raises(ConvoyError, match=f"^CONVOY_APPROVAL{words}"):
+            config.settings(EnvoySettings)
+
+
+def test_a_callables_argument_may_bear_the_name_of_a_setting(tmp_path):
+    text = "a: {callable_func: {template: m.f, settings: {users: 3}}}"
+    config = ConfigFile(write(tmp_path / "envoy.yaml", text))
+    assert config.settings(EnvoySettings) == EnvoySettings()

@@ -1,6 +1,7 @@
 """`convoy envoy check` finds each thing that keeps a site from working."""
 
 import json
+import re
 import shutil
 import socket
 from contextlib import ExitStack
@@ -117,3 +118,13 @@ def test_what_the_callable_started_is_ended_and_no_value_is_shown(tmp_path):
     )
     assert "name: str" in found.text and "secret" not in found.text + found.detail
     until(lambda: not is_alive(int(record.read_text())))
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("ndarray", "ok"), ("ndaray", "failed")])
+def test_a_misspelt_data_type_is_found_before_a_run_fails_on_it(
+    federation, tmp_path, name, verdict
+):
+    text = f"settings: {{allowed_data_types: [int, a_flows_module.Record, numpy.{name}]}}"
+    words = federation.envoys["a"].folder, "-c", write(tmp_path / "envoy.yaml", text)
+    seen = convoy("envoy", "check", *words, status=int(verdict == "failed"))
+    assert re.search(rf"{verdict} +data types .*ndarray", seen)

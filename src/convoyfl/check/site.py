@@ -1,6 +1,7 @@
 """The checks. None of them disturbs an Envoy that is running on the same folder."""
 
 import asyncio
+import importlib
 import json
 import os
 import shutil
@@ -18,9 +19,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from convoyfl.codec.guard import Guard, UnknownType
+from convoyfl.codec.nodes import FLOW_MODULE
 from convoyfl.errors import ConvoyError
 from convoyfl.jobs import PrivateSource
-from convoyfl.messages import Empty, encode
+from convoyfl.messages import Empty, TypeRule, encode
 from convoyfl.text import bounded, duration, listing, size
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.connection import connect
@@ -39,7 +42,11 @@ class Finding(Struct, frozen=True):
 
 
 def check_site(
-    folder: Path, identity: Identity, private: PrivateSource, timeout: float
+    folder: Path,
+    identity: Identity,
+    private: PrivateSource,
+    timeout: float,
+    rule: TypeRule | None = None,
 ) -> Iterator[Finding]:
     unchecked = ["name lookup", "connection", "certificates", "clock"]
     for finding in _way_to_the_director(identity):
@@ -49,6 +56,8 @@ def check_site(
             break
     yield from (Finding(name, "skipped", "It needs the check above.") for name in unchecked)
     yield check_disk(folder)
+    if rule:
+        yield check_type_names(rule)
     yield check_private_attributes(identity.name, private, timeout)
 
 
@@ -122,6 +131,20 @@ def check_disk(folder: Path) -> Finding:
         return Finding("disk", "ok", f"{size(free)} are free.")
     text = f"Only {size(free)} are free in {folder}. Make room for a few copies of the model."
     return Finding("disk", "failed" if free < _NO_ROOM else "warning", text)
+
+
+def check_type_names(rule: TypeRule) -> Finding:
+    names = [*(rule.allowed or ()), *(rule.prohibited or ())]
+    for module in {name.rpartition(".")[0] for name in names} - {"", "__main__"}:
+        with suppress(ImportError):  # a rule may name what only some flow will bring
+            importlib.import_module(module)
+    try:
+        Guard([rule], FLOW_MODULE).check_names()
+    except UnknownType as error:
+        return Finding("data types", "failed", str(error))
+    return Finding(
+        "data types", "ok", f"No name is misspelt: {listing(names) or 'there are none'}."
+    )
 
 
 def check_private_attributes(site: str, source: PrivateSource, timeout: float) -> Finding:

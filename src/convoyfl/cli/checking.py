@@ -12,10 +12,11 @@ from convoyfl.text import one_line, quoted
 
 def check(options: Namespace) -> None:
     config = read_config(options, "envoy.yaml", "envoy.yaml")
-    identity = site_identity(options.dir, config.settings(EnvoySettings))
-    private = config.private_source(identity.name)
+    settings = config.settings(EnvoySettings)
+    identity = site_identity(options.dir, settings)
+    private, rule = config.private_source(identity.name), settings.type_rule(identity.name)
     findings = []
-    for finding in check_site(options.dir, identity, private, options.timeout):
+    for finding in check_site(options.dir, identity, private, options.timeout, rule):
         findings.append(finding)
         if not options.json:  # as they come, since loading the data may take minutes
             show(options, finding, lambda: _text(findings[-1]))

@@ -126,9 +126,10 @@ class _Formatter:
         if self._words is None or not message:
             return message
         if _is_ours(error):  # a quoted name, as from include=, may have been made from data
-            return _QUOTED.sub(
+            shown = _QUOTED.sub(
                 lambda m: m[0] if m[0][1:-1] in (self._words or ()) else "'...'", message
             )
+            return shown if shown == message else f"{shown} {self._withheld}"
         for kind, pattern in _NAMES_ONLY:
             if isinstance(error, kind) and (match := pattern.fullmatch(message)):
                 names = {word for group in match.groups("") for word in re.findall(r"\w+", group)}
