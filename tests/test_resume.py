@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import failure_of, finish, write
 
-from convoyfl import ExperimentFailed, Policy
+from convoyfl import ExperimentFailed, FlowError, Policy
 
 SOURCE = """
     from convoyfl import FLSpec, aggregator, collaborator
@@ -154,3 +154,21 @@ def test_a_process_without_the_flows_classes_can_still_read_its_state(federation
     with pytest.warns(UserWarning, match="stand-ins"):
         state = federation.runtime().attach(run.id).state()
     assert (state["round"], state["total"].value) == (4, 12)
+
+
+def test_code_without_the_step_that_the_run_is_at_is_refused_and_not_stored(federation, flow_from):
+    error = failure_of(federation, flow_from(SOURCE), ["a", "b"])
+    with pytest.raises(FlowError, match="is at the step 'train', which Counting does not have"):
+        resume(federation, flow_from(FIXED.replace("train", "fit")), error.run_id)
+    assert federation.runtime().attach(error.run_id).history("resumed") == []
+
+
+def test_an_update_that_does_not_load_can_be_replaced(federation, flow_from):
+    error = failure_of(federation, flow_from(SOURCE), ["a", "b"])
+    flow = flow_from(FIXED + "\n    class Broken:\n        def __setstate__(self, state): 1 / 0")
+    broken = sys.modules[type(flow).__module__].Broken()
+    broken.value = 1
+    with pytest.raises(ExperimentFailed, match=r"self\.rate could not be loaded"):
+        resume(federation, flow, error.run_id, update={"rate": broken})
+    resume(federation, flow := flow_from(FIXED), error.run_id, update={"rate": 100})
+    assert flow.total.value == 2 + 400 + 600

@@ -5,12 +5,17 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from convoyfl.errors import Failure
-from convoyfl.messages import Bundle, Load, OwnState, Packed, Status
+from convoyfl.messages import ENDED, Bundle, Load, OwnState, Packed, Status
 from convoyfl.text import duration, listing, table
+
+EVENT_KINDS = (
+    *("submitted", "resumed", "started", "round_opened", "round_joined"),
+    *("output", "metrics", "step", "notice", "failure", *ENDED),
+)
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
-    """One entry of a run's history. `docs/reference.md` lists the kinds."""
+    """One entry of a run's history."""
 
     kind: str
     round: int
@@ -67,6 +72,7 @@ class RunInfo(Struct, frozen=True):
     reported: list[str] = []
     absent: dict[str, str] = {}
     waits: list[Wait] = []
+    next_step: str | None = None  # where a resume would go on
 
 
 class Progress(Struct, frozen=True):

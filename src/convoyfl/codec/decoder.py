@@ -182,3 +182,8 @@ class Decoder:
 
 def _is_tensor(value: Any) -> bool:
     return type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(value, "is_leaf")
+
+
+def attribute_names(packed: Packed, shelf: Shelf) -> list[str]:
+    """Those that `load` would give, without building any value."""
+    return list(unpack(packed, shelf)[0][0])

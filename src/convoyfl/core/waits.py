@@ -27,6 +27,7 @@ def describe(core: DirectorCore, state: RunState, now: float) -> RunInfo:
         reported=[site for site, part in parts.items() if part.result],
         absent={site: part.absent.summary for site, part in parts.items() if part.absent},
         waits=_waits(core, state, now),
+        next_step=state.cursor.step,
     )
 
 

@@ -10,13 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from convoyfl.errors import ConvoyError
+from convoyfl.errors import ConvoyError, FlowError
 from convoyfl.flow import analysis
 from convoyfl.flow.spec import FLSpec, RunRequest, Runtime, adopt_run
+from convoyfl.flow.steps import place_of
 from convoyfl.loading import refuse_during_import
 from convoyfl.messages import Empty, Offer, Resumption, Submission, files_of
 from convoyfl.policy import Policy
-from convoyfl.reports import RunQuery
+from convoyfl.reports import RunInfo, RunQuery
 from convoyfl.runtime.client import SILENCE, Client, user_identity
 from convoyfl.runtime.handle import Run, new_run_id
 from convoyfl.runtime.options import Types, type_names, type_rule
@@ -114,7 +115,7 @@ class FederatedRuntime(Runtime):
         analysis.check(type(flow))
         run_id = request.resume or new_run_id()
         with tempfile.TemporaryDirectory(prefix="convoy-") as folder:
-            shipment = Shipment(flow, self._terms(request), Path(folder))
+            shipment = Shipment(flow, self._terms(self._sites_for(flow, request)), Path(folder))
             message: Submission | Resumption
             if request.resume:
                 update = shipment.pack(request.update) if request.update else None
@@ -166,16 +167,17 @@ class FederatedRuntime(Runtime):
             run.display.finish(run.info())
             raise KeyboardInterrupt from None  # anew: our own frames would push the advice away
 
-    def _terms(self, request: RunRequest) -> Terms:
-        sites = self._sites
-        if sites is None and request.resume:  # a site that has enrolled since is not of this run
-            sites = self._client.ask(
-                calls.GET_RUN, RunQuery(request.resume, kinds=[]), None
-            ).run.sites
-        elif sites is None:
-            sites = [
-                each.name for each in self._client.ask(calls.GET_FEDERATION, Empty(), None).envoys
-            ]
+    def _sites_for(self, flow: FLSpec, request: RunRequest) -> list[str]:
+        if request.resume:
+            run = self._client.ask(calls.GET_RUN, RunQuery(request.resume, kinds=[]), None).run
+            _require_next_step(type(flow), run)
+            # A site that has enrolled since is not of this run.
+            return list(run.sites if self._sites is None else self._sites)
+        if self._sites is None:
+            return [e.name for e in self._client.ask(calls.GET_FEDERATION, Empty(), None).envoys]
+        return self._sites
+
+    def _terms(self, sites: list[str]) -> Terms:
         return Terms(
             sites,
             self.policy,
@@ -190,6 +192,16 @@ class FederatedRuntime(Runtime):
         refuse_during_import("dials the Director")
         return Client(
             self._director.identity() if self._director else user_identity(self._identity_folder)
+        )
+
+
+def _require_next_step(flow_class: type[FLSpec], run: RunInfo) -> None:
+    """Before the Director replaces the stored code, which may be the only copy that fits."""
+    if run.next_step and place_of(flow_class, run.next_step) is None:
+        raise FlowError(
+            f"Run {run.id} ({run.flow}) is at the step {run.next_step!r}, which "
+            f"{flow_class.__name__} does not have. Check the run's id, and keep that step until "
+            "the run is past it."
         )
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from typing import Any
 
 from convoyfl.errors import Failure
 from convoyfl.messages import Status
-from convoyfl.reports import Event, RunInfo
+from convoyfl.reports import EVENT_KINDS, Event, RunInfo
 
 
 def new_run_id() -> str:
@@ -94,9 +94,15 @@ class Run(ABC):
     def events(self) -> Iterator[Event]:
         """The run's history from its start, followed live until it ends."""
 
-    @abstractmethod
-    def history(self, kinds: list[str] | None = None) -> list[Event]:
+    def history(self, kinds: Iterable[str] | None = None) -> list[Event]:
         """The events so far, or only those of some kinds."""
+        if kinds is None:
+            return self._history(None)
+        wanted = [kinds] if isinstance(kinds, str) else list(kinds)
+        for kind in wanted:
+            if kind not in EVENT_KINDS:
+                raise ValueError(f"No event is a {kind!r}. The kinds: {', '.join(EVENT_KINDS)}.")
+        return self._history(wanted)
 
     def metrics(self) -> list[dict[str, Any]]:
         """A row for each `log_metrics` call, with `round`, `origin`, `step` and its numbers."""
@@ -126,6 +132,9 @@ class Run(ABC):
 
     @abstractmethod
     def _wait(self, timeout: float | None, given_up: threading.Event) -> None: ...
+
+    @abstractmethod
+    def _history(self, kinds: list[str] | None) -> list[Event]: ...
 
     @abstractmethod
     def _step_state(self, event: Event) -> dict[str, Any]: ...

@@ -83,7 +83,7 @@ class LocalRun(Run):
             self.id, name, "", self._status, 1, self._joined, sites, self._submitted, failure
         )
 
-    def history(self, kinds: list[str] | None = None) -> list[Event]:
+    def _history(self, kinds: list[str] | None) -> list[Event]:
         return [event for event in self._events.copy() if kinds is None or event.kind in kinds]
 
     def events(self) -> Iterator[Event]:

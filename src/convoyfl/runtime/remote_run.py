@@ -45,7 +45,7 @@ class RemoteRun(Run):
             self._client.ask(calls.GET_RUN, RunQuery(self.id, kinds=[])).run
         )
 
-    def history(self, kinds: list[str] | None = None) -> list[Event]:
+    def _history(self, kinds: list[str] | None) -> list[Event]:
         return self._client.history(RunQuery(self.id, kinds=kinds))
 
     def events(self) -> Iterator[Event]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from convoyfl import limits
 from convoyfl.bundle.load import differing_numbers, install, vocabulary_of
-from convoyfl.codec.decoder import load
+from convoyfl.codec.decoder import attribute_names, load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused, leaving_out
@@ -135,7 +135,7 @@ class AggregatorRole(_Role):
         side, step = self._side, None
         if job.initial:
             vars(self._flow).update(self._load(job.initial))
-        updates = {name: value for each in job.updates for name, value in self._load(each).items()}
+        updates = self._merged(job.updates)
         self._own.require_whole(updates.__contains__)
         if job.revise:
             cursor = self._revise(job.cursor, updates)
@@ -155,6 +155,14 @@ class AggregatorRole(_Role):
         checkpoint, left_out = self._checkpoint()
         own = self._own.save(vars(self._flow), side.hidden)
         return StepDone(step, cursor, checkpoint, left_out, own, fan_out, side.take_metrics())
+
+    def _merged(self, updates: list[Packed]) -> dict[str, Any]:
+        """One that later ones wholly replace is not loaded, since it may be what failed to."""
+        merged: dict[str, Any] = {}
+        for update in reversed(updates):
+            if not merged or not merged.keys() >= set(attribute_names(update, self._shelf)):
+                merged = self._load(update) | merged
+        return merged
 
     def _input(self, given: SiteInput) -> Any:
         try:
