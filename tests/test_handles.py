@@ -91,6 +91,10 @@ def test_a_run_outlives_the_process_that_submitted_it(federation, tmp_path):
     assert run.wait(60).state()["joined"] == ["abc"] * 3
     with pytest.raises(LookupError, match=f"Did you mean '{run.id}'"):
         runtime.attach(run.id[:-1])
+    with pytest.raises(LookupError, match="`convoy runs` lists them"):
+        runtime.attach(f"{run.id[:9]}zzzzzzzz")
+    with pytest.raises(ValueError, match="No event is a 'complete'"):
+        run.history(["complete"])
 
 
 def test_ctrl_c_stops_a_blocking_run_and_says_how_to_resume(federation, tmp_path):

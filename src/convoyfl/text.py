@@ -39,11 +39,16 @@ def bounded(text: str, limit: int = limits.ERROR_CHARS) -> str:
     return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the closest choice, with a leading space, or nothing."""
     folded = {choice.casefold(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.casefold(), folded, n=1)
+    matches = difflib.get_close_matches(word.casefold(), folded, 1, cutoff)
     return f" Did you mean {folded[matches[0]]!r}?" if matches else ""
+
+
+def nearest_run(run: str, runs: Iterable[str]) -> str:
+    """Runs of one day share half of their id, so only a very near miss is worth suggesting."""
+    return nearest(run, runs, cutoff=0.87)
 
 
 def check_name(name: object, what: str = "A name") -> str:

@@ -1,6 +1,8 @@
 """Where a run's files lie at the Director, and which of them may go."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convoyfl.core.state import RunState
@@ -9,6 +11,8 @@ from convoyfl.jobs import site_folder
 from convoyfl.messages import ENDED, Blob, files_of, new_hash
 from convoyfl.store.blobs import BlobFolder, discard, remove_if_empty, storage_errors
 from convoyfl.store.folder import sync
+
+_ABANDONED_AFTER = 3600
 
 
 class RunFiles:
@@ -32,6 +36,23 @@ class RunFiles:
     def uploads(self, owner: str, run: str) -> BlobFolder:
         """A user's files until they belong to a run."""
         return BlobFolder(self.root / "uploads" / new_hash(f"{owner}/{run}".encode()).hexdigest())
+
+    @contextmanager
+    def dropping_if_refused(self, owner: str, run: str) -> Iterator[None]:
+        try:
+            yield
+        except Unreachable:
+            raise  # the user's process tries again, and need not send them twice
+        except Exception:
+            discard(self.uploads(owner, run).path)
+            raise
+
+    def drop_abandoned_uploads(self) -> None:
+        for folder in self.root.glob("uploads/*"):
+            with suppress(OSError):
+                touched = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+                if time.time() - touched > _ABANDONED_AFTER:
+                    discard(folder)
 
     async def adopt_uploads(self, owner: str, run: str, blobs: dict[str, Blob]) -> BlobFolder:
         uploads = self.uploads(owner, run)

@@ -28,7 +28,7 @@ from convoyfl.messages import (
 from convoyfl.reports import EnvoyInfo, FederationInfo, FlowState, OwnResults, Progress, RunQuery
 from convoyfl.store import crashpoints
 from convoyfl.store.folder import files_under
-from convoyfl.text import bounded, check_name, listing, nearest
+from convoyfl.text import bounded, check_name, listing, nearest, nearest_run
 from convoyfl.transport.transfer import CHUNK, read_chunks
 
 _PROGRESS_EVERY = 1.0  # at the least, so that users can tell a quiet run from a dead link
@@ -43,13 +43,19 @@ class UserCalls:
         self._sites = sites
 
     async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
+        self._hub.files.drop_abandoned_uploads()
         folder = self._hub.files.uploads(exchange.caller.name, offer.run)
         blobs = {blob.digest: blob for blob in offer.blobs}
         await self._sites.intake.accept(exchange, folder, blobs, 60)
 
     async def submit(self, exchange: Exchange) -> None:
-        hub, owner = self._hub, exchange.caller.name
         submission: Submission = await exchange.receive()
+        with self._hub.files.dropping_if_refused(exchange.caller.name, submission.run):
+            await self._submit(exchange.caller.name, submission)
+        await exchange.send(self._hub.describe(self._own_run(exchange.caller, submission.run)))
+
+    async def _submit(self, owner: str, submission: Submission) -> None:
+        hub = self._hub
         run, blobs = submission.run, files_of(submission.state, submission.seed)
         if hub.state_of(run) is None:  # else this is a repetition after a lost reply
             self._check(submission.experiment)
@@ -62,11 +68,15 @@ class UserCalls:
                 self._core.submit(submission, owner, time.time(), hub.now())
                 self._act_durably()
                 crashpoints.reach("director.after_submit")
-        await exchange.send(hub.describe(self._own_run(exchange.caller, run)))
 
     async def resume(self, exchange: Exchange) -> None:
-        hub, caller = self._hub, exchange.caller
         request: Resumption = await exchange.receive()
+        with self._hub.files.dropping_if_refused(exchange.caller.name, request.run):
+            await self._resume(exchange.caller, request)
+        await exchange.send(self._hub.ledger.events(request.run, 0, ["resumed"])[0][-1])
+
+    async def _resume(self, caller: Caller, request: Resumption) -> None:
+        hub = self._hub
         run, blobs = request.run, files_of(request.update)
         if self._own_run(caller, run).token != request.token:
             if request.experiment:
@@ -79,13 +89,12 @@ class UserCalls:
                     # Sites decide by the owner's name whose code they run.
                     raise PermissionError(f"Only {state.owner} may change what run {run} does.")
                 source = (request.experiment or hub.ledger.experiment(run)).bundle.source_hash
-                hub.files.move_in(uploads, run, blobs)
-                if state.status in ("failed", "stopped"):
+                if state.status in ("failed", "stopped"):  # else the core refuses
+                    hub.files.move_in(uploads, run, blobs)
                     hub.journal.audit(caller.name, "resumed", f"run {run}, source {source}")
                 self._core.resume(state, request, source, hub.now())
                 hub.ledger.add(run, request.experiment)
                 self._act_durably()
-        await exchange.send(hub.ledger.events(run, 0, ["resumed"])[0][-1])
 
     async def stop(self, exchange: Exchange) -> None:
         hub, caller = self._hub, exchange.caller
@@ -245,9 +254,8 @@ class UserCalls:
         if state is None:
             known = self._hub.journal.run_ids(None if caller.role == "admin" else caller.name)
             run = bounded(run, 200)
-            raise UnknownRun(
-                f"There is no run {run!r}.{nearest(run, known) or ' `convoy runs` lists them.'}"
-            )
+            hint = nearest_run(run, known) or " `convoy runs` lists them."
+            raise UnknownRun(f"There is no run {run!r}.{hint}")
         if caller.role != "admin" and state.owner != caller.name:
             raise PermissionError(f"Run {run} belongs to another user.")
         return state

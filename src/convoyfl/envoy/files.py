@@ -62,6 +62,7 @@ class SiteFiles:
         discard(self._root / "runs" / run, self.work(run))
 
     def sweep_at_start(self, find: Callable[[str], Holding | None]) -> None:
+        discard(*self._root.glob("discarded-*"))
         for path in list(self._root.glob("runs/*")):
             if holding := find(path.name):
                 self.tidy(holding)

@@ -133,18 +133,19 @@ class BlobFolder:
 
 def discard(*paths: Path) -> None:
     """Free the names at once, and the space, which can take long, off the event loop."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:  # a command: under their own names, so that running it again finishes
+        _remove(paths)
+        return
     doomed = []
     for path in paths:
         try:
             doomed.append(path.rename(path.with_name(f"discarded-{os.getpid()}-{next(_discards)}")))
         except OSError:
             doomed.append(path)
-    if not doomed:
-        return
-    try:
-        asyncio.get_running_loop().run_in_executor(None, _remove, doomed)
-    except RuntimeError:
-        _remove(doomed)
+    if doomed:
+        loop.run_in_executor(None, _remove, doomed)
 
 
 def remove_if_empty(*folders: Path) -> None:
@@ -153,7 +154,7 @@ def remove_if_empty(*folders: Path) -> None:
             folder.rmdir()
 
 
-def _remove(paths: list[Path]) -> None:
+def _remove(paths: Iterable[Path]) -> None:
     for path in paths:
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
