@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import textwrap
@@ -19,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from services import hold_port
 
 from convoyfl import FlowError
 from convoyfl.bundle.notebook import Notebook
@@ -313,10 +313,7 @@ def outputs(request, tmp_path_factory):
     certify(root, "localhost", "North", "South", "me")
     files = {"cert_chain": "../root.crt", "api_private_key": "../me.key", "api_cert": "../me.crt"}
     with ExitStack() as stack:
-        holder = stack.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
+        port = hold_port(stack)
         director, envoy = DIRECTOR_YAML.format(port=port), ENVOY_YAML.format(port=port)
         start = partial(start_node, stack, tls)
         start(root / "localhost", "director.yaml", director, "director", "start")

@@ -25,7 +25,10 @@ OLD, NEW = b"o" * SIZE, b"n" * SIZE
 def old(tmp_path):
     """A file, and the name under which a test can see whether it was used again."""
     blob = Shelf(tmp_path).put(OLD)
-    return blob, (tmp_path / blob.digest).stat().st_ino
+    # Keeps the number from going to a new file, and is no open file as far as a lease is concerned.
+    pin = os.open(tmp_path / blob.digest, os.O_PATH)
+    yield blob, os.fstat(pin).st_ino
+    os.close(pin)
 
 
 def put_after_a_sweep(folder):
