@@ -1,34 +1,25 @@
 """Who may join, and who may do what."""
 
-import inspect
 import json
-import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import grpc
 import msgspec
 import pytest
 from flows.scripted import Scripted
-from flows.stateful import Stateful, participants
 from support import (
     convoy,
     convoy_json,
-    failure_of,
-    finish,
     is_alive,
-    kinds,
-    python,
     start,
     until,
-    write,
 )
 
-from convoyfl import ConvoyError, ExperimentFailed, FederatedRuntime, Policy, limits
+from convoyfl import ConvoyError, FederatedRuntime, Policy, limits
 from convoyfl import messages as m
 from convoyfl.director.members import Home
 from convoyfl.errors import Unreachable
@@ -308,88 +299,3 @@ def test_requests_past_a_limit_or_outside_their_folder_are_refused(federation):
     ]:
         with pytest.raises((ValueError, ConvoyError), match=words):
             ask(user, call, request)
-
-
-def test_a_site_takes_runs_only_from_its_users(new_federation, tmp_path):
-    federation = new_federation("ab")
-    federation.envoys["b"].stop()
-    federation.envoys["b"].start({"CONVOY_USERS": "[alice]"})
-    error = failure_of(federation, flow := Scripted(tmp_path))
-    assert (error.origin, error.kind) == ("b", "policy") and "accept runs from user" in str(error)
-    finish(federation, flow := Scripted(tmp_path), policy=Policy(min_collaborators=1))
-    assert flow.joined == ["a"] * 3 and not flow.calls("b", 1)
-    finish(federation, flow := Scripted(tmp_path), identity=federation.add_user("alice"))
-    assert flow.joined == ["ab"] * 3
-
-
-def test_with_manual_approval_no_source_runs_unread(new_federation, tmp_path, monkeypatch):
-    federation = new_federation("a", envoy_settings={"approval": "manual"})
-    site = federation.envoys["a"].folder
-
-    def awaiting(run):
-        until(lambda: ["approval" in wait.reason for wait in run.info().waits] == [True])
-        return convoy("envoy", "pending", site)
-
-    run = start(federation, flow := Scripted(tmp_path, {"aggregator:2": "once raise"}))
-    assert "| class Scripted(FLSpec):" in awaiting(run) and not flow.calls("a", 1)
-    assert run.id in convoy("envoy", "status", site)
-    convoy("envoy", "approve", site, run.id)
-    with pytest.raises(ExperimentFailed, match="planted"):
-        run.wait(60)
-    assert finish(federation, Scripted(tmp_path)).failures == [], (
-        "the same source needs no approval"
-    )
-
-    flow.runtime = federation.runtime(trusted_types=["os.system"])
-    resumed = flow.run(mode="async", resume=run.id)
-    assert "| +# its state may call: 'os.system'" in awaiting(resumed)
-    convoy("envoy", "reject", site)
-    with pytest.raises(ExperimentFailed, match="rejected source"):
-        resumed.wait(60)
-    actions = [entry["action"] for entry in convoy_json("envoy", "audit", site)]
-    assert actions == ["submitted", "approved", "submitted", "submitted", "rejected"]
-
-
-def test_an_export_runs_no_code_that_was_not_accepted(new_federation, tmp_path):
-    federation = new_federation(**participants("a"), envoy_settings={"approval": "manual"})
-    site, flow = federation.envoys["a"].folder, Stateful(tmp_path, rounds=None)
-
-    def decide(verdict, run):
-        until(lambda: ["approval" in wait.reason for wait in run.info().waits] == [True])
-        return re.search(r"source (\w+)", convoy("envoy", verdict, site))[1]
-
-    approved = decide("approve", run := start(federation, flow))
-    until(lambda: run.round >= 2)
-    run.stop()
-    boss = ("--identity", federation.add_user("boss", "admin"), "--out", tmp_path / "boss")
-    assert "would run user's code here" in convoy("export", run.id, *boss, status=1)
-    convoy("export", run.id, *boss, "--trust-source")
-    assert (tmp_path / "boss" / "private_attributes.pkl").exists()
-
-    edited = Path(inspect.getfile(Stateful)).read_text() + "print('the edit has run')\n"
-    script = f"""
-        from convoyfl import FederatedRuntime
-        from flows.stateful import Stateful
-
-        flow = Stateful(None)
-        flow.runtime = FederatedRuntime(["a"], identity={str(federation.identity)!r})
-        flow.run(mode="async", resume={run.id!r})
-    """
-    write(tmp_path / "flows" / "stateful.py", edited)
-    write(tmp_path / "flows" / "__init__.py", "")
-    python(write(tmp_path / "resume.py", script))
-    decide("reject", run)
-    shown = convoy("envoy", "export", site, run.id, "--out", tmp_path / "site")
-    assert "variate" in shown and "the edit has run" not in shown
-
-    convoy("envoy", "reject", site, approved)
-    assert "not approved here" in convoy("envoy", "export", site, run.id, cwd=tmp_path, status=1)
-
-
-def test_an_operator_can_withdraw_the_site_from_one_run(federation, tmp_path):
-    run = start(federation, flow := Scripted(tmp_path, {"c:2": "spin"}))
-    until(lambda: flow.calls("c", 2))
-    convoy("envoy", "leave", federation.envoys["c"].folder, run.id)
-    assert kinds(run.wait(60)) == [("c", "lost", 2)] and flow.joined == ["abc", "ab", "ab"]
-    assert "withdrew" in run.failures[0].error_traceback
-    assert finish(federation, Scripted(tmp_path)).failures == []

@@ -2,8 +2,11 @@
 
 import os
 import pickle
+import shutil
 import sqlite3
+import time
 from contextlib import ExitStack, chdir, closing
+from unittest.mock import Mock
 
 import disks
 import numpy as np
@@ -26,6 +29,7 @@ from support import (
 
 from convoyfl import ExperimentFailed
 from convoyfl.cli import main
+from convoyfl.envoy.files import SiteFiles
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob
 from convoyfl.store.blobs import BlobFolder
@@ -126,6 +130,39 @@ def test_a_nodes_own_results_stay_until_its_operator_deletes_them(new_federation
     assert shown["results_sent"] == 4 and shown["attributes_sent"]["model"] == "numpy.ndarray"
     convoy("envoy", "delete", site, run.id)
     assert not paths_under(site, f"*{run.id}*")
+
+
+def test_a_run_that_goes_on_can_be_exported(new_federation, tmp_path):
+    federation = new_federation(**participants("a"))
+    run, site = start(federation, Stateful(tmp_path, rounds=None)), federation.envoys["a"].folder
+    until(lambda: run.round >= 2)
+    convoy("envoy", "export", site, run.id, "--out", tmp_path / "site")
+    private = pickle.loads((tmp_path / "site" / "private_attributes.pkl").read_bytes())
+    generator = np.random.default_rng(0)
+    draws = (generator.normal(size=SIZE) for _ in range(private["tasks"]))
+    assert np.array_equal(private["variate"], sum(draws))
+    shown = convoy("export", run.id, "--out", tmp_path / "owner", "--identity", federation.identity)
+    assert "once the run has ended" in shown
+
+
+def test_a_delete_that_was_interrupted_is_finished_by_the_next(tmp_path, monkeypatch):
+    write((files := SiteFiles(tmp_path)).work("run") / "notes.txt", "private")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", Mock(side_effect=KeyboardInterrupt))
+        files.delete("run")
+    files.delete("run")
+    assert paths_under(tmp_path) == []
+
+
+def test_uploads_that_became_no_run_do_not_stay(federation, tmp_path):
+    uploads = federation.director.folder / "uploads"
+    old, recent = (write(uploads / name / "blob.part", "x") for name in ("old", "recent"))
+    for path in (old, old.parent):
+        os.utime(path, (0, time.time() - 3700))
+    with pytest.raises(ValueError, match="No site named"):
+        start(federation, Scripted(tmp_path, size=MODEL), ["nobody"])
+    until(lambda: not old.exists() and disk_use(uploads) < MODEL_BYTES)
+    assert recent.exists()
 
 
 def test_a_model_whose_class_is_the_operators_own_can_be_exported(new_federation, tmp_path):

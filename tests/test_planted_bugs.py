@@ -36,6 +36,9 @@ BUGS = {
         *(EnvoyCore, "_begin", "holding.states = base", "holding.states = []"),
     ),
     "a lost result is never sent again": (EnvoyCore, "ordered", "orders.resend and", "False and"),
+    "a held result leaves a site that has withdrawn": (
+        *(EnvoyCore, "ordered", " and self.is_willing()", ""),
+    ),
     "a resume keeps its generation": (DirectorCore, "resume", "state.generation += 1", "pass"),
     "a restarted Director forgets its join": (ActiveRun, "recover", "self._drive(now)", "pass"),
     "an ended run's worker is left running": (

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 from flows.scripted import Scripted
-from support import files_holding, finish, paths_under, python, write
+from support import convoy, files_holding, finish, paths_under, python, write
 
 from convoyfl import Collaborator, FlowError, collaborator
 from convoyfl.messages import Bundle
@@ -67,11 +67,12 @@ def test_own_modules_travel_and_nothing_else_does(script, federation, tmp_path):
         "def double(x):\n    from lazy import TWO\n    return TWO * x",
     )
     write(tmp_path / "lazy.py", "TWO = 2")
-    write(tmp_path / "credentials.py", "TOKEN = 'never-shipped'")
-    write(tmp_path / "tools" / "data.csv", "never-shipped")
-    text = source("tools.double(21)", "import tools", "import credentials\nKEY = 'never-shipped'")
+    secret = os.urandom(8).hex()  # another test ships this module's own text
+    write(tmp_path / "credentials.py", f"TOKEN = '{secret}'")
+    write(tmp_path / "tools" / "data.csv", secret)
+    text = source("tools.double(21)", "import tools", f"import credentials\nKEY = '{secret}'")
     assert "got 42" in script(text)
-    assert files_holding(federation.folder, b"never-shipped") == []
+    assert files_holding(federation.folder, secret.encode()) == []
 
 
 def test_tracebacks_show_the_users_own_files_and_lines(script, tmp_path):
@@ -253,7 +254,7 @@ def test_a_site_that_lacks_a_package_says_so_first_or_installs_it_apart(
     for node in (federation.director, federation.envoys["a"]):
         node.stop()
         node.start(installing)
-    text = source("rare.ANSWER", "import rare", run=RUN.replace('["a"]', '["a", "b"]'))
+    text = source("self.gain = rare.ANSWER", "import rare", run=RUN.replace('["a"]', '["a", "b"]'))
     env = os.environ | {
         "CONVOY_IDENTITY": str(federation.identity),
         "PYTHONPATH": str(tmp_path / "installed"),
@@ -268,6 +269,9 @@ def test_a_site_that_lacks_a_package_says_so_first_or_installs_it_apart(
         federation.envoys["a"].folder, "rare.py"
     )
     assert "No module named 'rare'" in python("-c", "import rare", status=1)
+    run_id = federation.runtime().runs()[0].id
+    site = federation.envoys["a"].folder
+    assert "holds gain" in convoy("envoy", "export", site, run_id, cwd=tmp_path)
 
 
 def test_runs_that_need_the_same_packages_at_once_build_one_environment(

@@ -4,7 +4,7 @@ from simulation.histories import NO_ROOM, play_all, sites_for
 from simulation.world import World
 
 from convoyfl.core.director import DirectorCore
-from convoyfl.core.envoy import EnvoyCore
+from convoyfl.core.envoy import EnvoyCore, Safeguards
 from convoyfl.messages import Heartbeat, Invitation, Orders, Stance
 
 
@@ -22,7 +22,7 @@ def test_a_seed_determines_its_history():
 
 
 def test_a_restarted_directors_orders_outrank_those_of_its_earlier_self():
-    world, envoy = World("a"), EnvoyCore("a", "instance", [])
+    world, envoy = World("a"), EnvoyCore("a", "instance", [], Safeguards())
     world.submit("r")
     earlier, later = world.director.core, DirectorCore(0)
     earlier.heartbeat("a", envoy.heartbeat(first=True), 0)
@@ -69,7 +69,7 @@ def test_a_site_that_withdraws_and_agrees_again_runs_its_task_once():
 
 
 def test_a_run_taken_up_while_an_answer_is_under_way_is_settled_too():
-    core, invitation = EnvoyCore("a", "1", []), Invitation("run", 1, "user")
+    core, invitation = EnvoyCore("a", "1", [], Safeguards()), Invitation("run", 1, "user")
     core.ordered(Orders(30, invitation, serial=(0, 1)))
     asked = core.heartbeat(first=True)
     core.reviewed(Stance(invitation, "willing"))

@@ -31,7 +31,7 @@ class Envoy(Process):
     def start(self):
         self._starts += 1
         holdings = [each for each in map(_decode, self.disk.values()) if not each.settled]
-        self.core = core.EnvoyCore(self.name, str(self._starts), holdings)
+        self.core = core.EnvoyCore(self.name, str(self._starts), holdings, core.Safeguards())
         self.life, self.connection = new_scope(), None
         self.worker, self._transfers, self._timer = [], [], []  # scopes, none of them open
         self._memory, self._lost_after = None, 30
@@ -136,6 +136,7 @@ class Envoy(Process):
         self.world.invariants.kept(self.name, holding)
 
     def _deliver(self, command):
+        assert self.core.is_willing(), "a result leaves a site that has not agreed"
         if (connection := self.connection) and connection.is_open:
             take = self.world.director.take_result
             connection.carry("results", connection.to_director, take, command.result)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from convoyfl.errors import ConvoyError
 from convoyfl.messages import Bundle, OwnState, encode
-from convoyfl.store.folder import files_under, make_private
+from convoyfl.store.folder import files_under
 from convoyfl.text import listing
 
 PICKLE = "private_attributes.pkl"
@@ -20,26 +20,23 @@ def destination(options: Namespace) -> Path:
     return out
 
 
-def export_private(bundle: Bundle, own: OwnState | None, blobs: Path, out: Path) -> None:
-    make_private(out)
+def export_private(
+    bundle: Bundle, own: OwnState | None, blobs: Path, out: Path, python: str = sys.executable
+) -> None:
     if own and own.changed:
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "convoyfl.worker.export",
-            str(blobs),
-            str(out / PICKLE),
-        ]
+        command = [python, "-P", "-m", "convoyfl.worker.export", str(blobs), str(out / PICKLE)]
         if subprocess.run(command, input=encode((bundle, own)), stdout=sys.stderr).returncode:
             raise ConvoyError(
-                "The private attributes could not be loaded here; the cause is above."
+                "The private attributes could not be loaded here; the cause is above. Any files "
+                f"that the steps wrote are in {out}."
             )
 
 
-def summary(own: OwnState | None, out: Path) -> str:
+def summary(own: OwnState | None, out: Path, with_files: bool = True) -> str:
     names = listing(own.changed, most=50) if own and own.changed else ""
     private = f"{out / PICKLE} holds {names}" if names else "The steps changed no private attribute"
     written = len(files_under(out / "files"))
     files = f"{out / 'files'} holds the {written} that they wrote" if written else "they wrote none"
+    if not with_files:
+        files = "they can be exported once the run has ended"
     return f"{private}. Files: {files}."

@@ -10,11 +10,12 @@ import msgspec
 from convoyfl.cli import exporting
 from convoyfl.cli.output import show, when
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Empty, Resumption
+from convoyfl.messages import ENDED, Empty, Resumption
 from convoyfl.reports import Event, OwnResults, RunInfo, RunQuery
 from convoyfl.runtime.client import SILENCE, Client, user_identity
 from convoyfl.runtime.progress import event_line, output_lines
 from convoyfl.runtime.remote_run import RemoteRun
+from convoyfl.store.folder import make_private
 from convoyfl.text import listing, one_line, quoted, table
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
@@ -108,7 +109,8 @@ def export(options: Namespace) -> None:
     from convoyfl.runtime.fetching import receive_blobs
 
     client = client_of(options)
-    owner = RemoteRun(options.run, client).info().owner
+    info = RemoteRun(options.run, client).info()
+    owner, has_ended = info.owner, info.status in ENDED
     is_trusted = options.trust_source or owner == client.identity.name
     out = exporting.destination(options)
     with tempfile.TemporaryDirectory(prefix="convoy-") as blobs:
@@ -123,6 +125,7 @@ def export(options: Namespace) -> None:
                         f"run {owner}'s code here, with your rights. Ask {owner} to export it, or "
                         "give --trust-source."
                     )
+                make_private(out)
                 await receive_blobs(
                     stream, header.own.private_blobs() if header.own else {}, Path(blobs)
                 )
@@ -138,7 +141,7 @@ def export(options: Namespace) -> None:
 
         results = client.do(download)
         exporting.export_private(results.bundle, results.own, Path(blobs), out)
-    show(options, {"out": str(out)}, lambda: exporting.summary(results.own, out))
+    show(options, {"out": str(out)}, lambda: exporting.summary(results.own, out, has_ended))
 
 
 def _headline(info: RunInfo) -> str:

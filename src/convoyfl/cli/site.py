@@ -7,6 +7,9 @@ from contextlib import closing
 from convoyfl.cli import exporting
 from convoyfl.cli.output import show, show_audit, when
 from convoyfl.envoy.operator import Site
+from convoyfl.envoy.results import own_results
+from convoyfl.store.folder import make_private
+from convoyfl.supervisor.environment import python_for
 from convoyfl.text import listing, one_line, quoted, size, table
 
 
@@ -61,6 +64,8 @@ def pending(options: Namespace) -> None:
             lines += [
                 one_line(f"Run {each['run']}: {each['flow']} from {each['owner']}, source {short}")
             ]
+            if not each["is_waiting"]:
+                lines += ["This run is not waiting for the site now."]
             lines += [quoted(each["text"])]
             if each["diff"] is not None:
                 lines += ["Changes from the last source that you approved:", quoted(each["diff"])]
@@ -86,14 +91,14 @@ def leave(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    with closing(Site(options.dir)) as site:
-        bundle, own = site.results(options.run)
-    out = exporting.destination(options)
-    exporting.export_private(bundle, own, site.files.blobs(options.run).path, out)
-    if (work := site.files.work(options.run)).is_dir():
-        shutil.copytree(work, out / "files", symlinks=True)
-    if output := site.files.read_output(options.run):
-        (out / "output.log").write_bytes(output)
+    with closing(Site(options.dir)) as site, own_results(site, options.run) as (bundle, own, blobs):
+        out = make_private(exporting.destination(options))
+        if (work := site.files.work(options.run)).is_dir():
+            shutil.copytree(work, out / "files", symlinks=True)
+        if output := site.files.read_output(options.run):
+            (out / "output.log").write_bytes(output)
+        python = python_for(bundle, options.dir / "environments")
+        exporting.export_private(bundle, own, blobs, out, python)  # last: the likeliest to fail
     print(exporting.summary(own, out))
 
 

@@ -22,8 +22,21 @@ from convoyfl.messages import (
     Task,
     TaskId,
     TaskResult,
+    TypeRule,
     files_of,
 )
+
+
+class Safeguards(Struct, frozen=True, array_like=True):
+    """The site's settings that decide what a result may hold."""
+
+    types: TypeRule | None = None
+    safe_errors: bool = True
+
+    def admit(self, result: TaskResult, made_under: "Safeguards") -> bool:
+        if result.state:
+            return self.types in (None, made_under.types)
+        return made_under.safe_errors or not self.safe_errors
 
 
 class Holding(Struct):
@@ -37,6 +50,7 @@ class Holding(Struct):
     results_sent: int = 0
     bytes_sent: int = 0
     attributes_sent: dict[str, str] = {}
+    made_under: Safeguards | None = None  # of `result`
 
     def files(self) -> dict[str, Blob]:
         if self.settled:
@@ -94,7 +108,9 @@ EnvoyCommand = Review | FetchTask | StartWorker | RunTask | Keep | Tidy | Delive
 
 
 class EnvoyCore:
-    def __init__(self, site: str, instance: str, holdings: list[Holding]) -> None:
+    def __init__(
+        self, site: str, instance: str, holdings: list[Holding], safeguards: Safeguards
+    ) -> None:
         self.holdings = {holding.run: holding for holding in holdings}  # the unsettled ones
         self.invitation: Invitation | None = None
         self.stance: Stance | None = None
@@ -109,6 +125,9 @@ class EnvoyCore:
         self._obeyed = (0, 0)  # the serial of the latest orders
         self._ask_from = 0  # the heartbeat from which it asks what it has missed
         self._out: list[EnvoyCommand] = []
+        self._safeguards = safeguards
+        for holding in holdings:
+            self._withhold_if_outdated(holding)
 
     def take_commands(self) -> list[EnvoyCommand]:
         commands, self._out = self._out, []
@@ -143,7 +162,7 @@ class EnvoyCore:
             self._settle(settlement)
         if orders.task != (self.task.id if self.task else None):
             self._change_task(orders.details)
-        elif orders.resend and (result := self._held_result()):
+        elif orders.resend and self.is_willing() and (result := self._held_result()):
             self._out.append(Deliver(result))
 
     def reviewed(self, stance: Stance) -> None:
@@ -225,6 +244,15 @@ class EnvoyCore:
         result = holding.result if holding else None
         return result if result and self.task and result.task == self.task.id else None
 
+    def _withhold_if_outdated(self, holding: Holding) -> None:
+        """The state behind it stays, since the Director may have the result already."""
+        result, made_under = holding.result, holding.made_under
+        if result and made_under and not self._safeguards.admit(result, made_under):
+            text = f"{self._site} withheld its result, which was made before its settings changed."
+            failure = Failure(self._site, "exception", None, result.task.round, text)
+            holding.result = TaskResult(result.task, failure=failure, retry=True)
+            holding.made_under = self._safeguards
+
     def _change_run(self, invitation: Invitation | None) -> None:
         self._stop_worker()
         self._out.append("stop_transfers")
@@ -288,7 +316,7 @@ class EnvoyCore:
 
     def _hold(self, result: TaskResult, keep: bool = True) -> None:
         holding = self.holdings[result.task.run]
-        holding.result = result
+        holding.result, holding.made_under = result, self._safeguards
         # Kept first: once the Director counts this result, the state behind it must not be lost.
         self._out += [Keep(holding), Deliver(result)] if keep else [Deliver(result)]
 

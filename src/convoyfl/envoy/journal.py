@@ -56,10 +56,16 @@ class Journal(Database):
                 "DO UPDATE SET source = excluded.source",
                 (run, owner, source, time.time()),
             )
+            self.audit(owner, "submitted", f"run {run}, source {source}")
 
     def source_of(self, run: str) -> str | None:
         row = self.execute("SELECT source FROM requests WHERE run = ?", (run,)).fetchone()
         return row[0] if row else None
+
+    def times_offered(self, run: str) -> int:
+        """How often the run has come with a source that it did not have just before."""
+        query = "SELECT count(*) FROM audit WHERE action = 'submitted' AND instr(detail, ?) = 1"
+        return int(self.execute(query, (f"run {run}, ",)).fetchone()[0])
 
     def bundle(self, source: str) -> Bundle:
         (row,) = self.execute("SELECT bundle FROM sources WHERE hash = ?", (source,)).fetchone()

@@ -59,6 +59,12 @@ class Link:
         if isinstance(message, TaskResult) or self._outbox.qsize() < 1000:
             self._outbox.put_nowait(message)
 
+    def drop_results(self) -> None:
+        """Take back those that are still waiting for the link."""
+        for message in [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]:
+            if not isinstance(message, TaskResult):
+                self._outbox.put_nowait(message)
+
     async def hold(self) -> None:
         """Stay connected for ever. Raises only if the Director will not have this Envoy."""
         backoff, last_problem = self._backoff(), ""

@@ -44,7 +44,12 @@ class Envoy:
         self._files = SiteFiles.create(plan.folder, plan.work_root)
         self._files.sweep_at_start(journal.holding)
         journal.hold_reserve()
-        self.core = core.EnvoyCore(self._site, secrets.token_hex(8), journal.holdings())
+        self._safeguards = core.Safeguards(
+            plan.settings.type_rule(self._site), plan.settings.error_detail == "safe"
+        )
+        self.core = core.EnvoyCore(
+            self._site, secrets.token_hex(8), journal.holdings(), self._safeguards
+        )
         self.load = LoadMeter(self._heartbeat)
         self.link = Link(plan.identity, self.load.heartbeat, self._ordered)
         self.observer: Callable[[TaskDone | Failed], None] | None = None
@@ -100,6 +105,7 @@ class Envoy:
                     if self._transfer:
                         self._transfer.cancel()
                     self._transfer = None
+                    self.link.drop_results()
                 case "beat":
                     self.link.beat()
                 case "stop_worker":
@@ -216,7 +222,7 @@ class Envoy:
 
     def _start_worker(self, own: OwnState | None) -> None:
         assert self.core.invitation and self._reviewer.experiment
-        run, settings = self.core.invitation.run, self._plan.settings
+        run = self.core.invitation.run
         setup = Setup(
             run,
             self._site,
@@ -224,8 +230,8 @@ class Envoy:
             str(self._files.blobs(run).path),
             self._plan.private,
             own,
-            safe_errors=settings.error_detail == "safe",
-            site_rule=settings.type_rule(self._site),
+            safe_errors=self._safeguards.safe_errors,
+            site_rule=self._safeguards.types,
         )
         self._supervisor = self._turns.add(partial(self._supervise, setup))
 

@@ -7,10 +7,10 @@ from typing import Any
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Bundle, OwnState
+from convoyfl.messages import Bundle
 from convoyfl.store.folder import files_under, is_running, operator_name, ring
-from convoyfl.text import nearest
-from convoyfl.transport.identity import AUTHORITY_KEY, CARD
+from convoyfl.text import nearest_run
+from convoyfl.transport.identity import AUTHORITY_KEY, CARD, Identity
 
 
 class Site:
@@ -19,16 +19,18 @@ class Site:
             raise ConvoyError(f"{folder} is not an Envoy's folder. `convoy join` makes one.")
         if (folder / AUTHORITY_KEY).exists():
             raise ConvoyError(f"{folder} belongs to a Director, not to an Envoy.")
+        if not (folder / "journal.sqlite").exists() and Identity.load(folder).role != "envoy":
+            raise ConvoyError(f"{folder} belongs to a user, not to an Envoy.")
         self.files = SiteFiles(folder)
         self.journal = Journal(folder)
-        self._folder = folder
+        self.folder = folder
 
     def close(self) -> None:
         self.journal.close()
 
     def activity(self) -> tuple[str | None, str]:
         row = self.journal.execute("SELECT run, doing FROM activity").fetchone()
-        return row if row and is_running(self._folder) else (None, "not running")
+        return row if row and is_running(self.folder) else (None, "not running")
 
     def runs(self) -> list[dict[str, Any]]:
         current = self.activity()[0]
@@ -52,7 +54,10 @@ class Site:
         ]
 
     def errors(self, run: str | None) -> list[dict[str, Any]]:
-        rows = self.journal.execute("SELECT * FROM errors WHERE run = coalesce(?, run)", (run,))
+        query = "SELECT * FROM errors WHERE run = coalesce(?, run)"
+        rows = self.journal.execute(query, (run,)).fetchall()
+        if run is not None and not rows:
+            self.require(run)
         return [
             dict(zip(("time", "run", "round", "step", "text"), row, strict=True)) for row in rows
         ]
@@ -74,6 +79,7 @@ class Site:
             found.append(
                 {
                     "run": run,
+                    "is_waiting": run == self.activity()[0],
                     "owner": owner,
                     "flow": bundle.flow_class,
                     "source": source,
@@ -86,8 +92,10 @@ class Site:
     def decide(self, which: str | None, verdict: str) -> str:
         """`which` is a run's id or the start of a hash. None means the one that waits."""
         if which is None:
+            runs = [run for run, *_ in self._awaiting()]
             sources = {source for *_, source in self._awaiting()}
         else:
+            runs = [which]
             query = "SELECT hash FROM sources WHERE substr(hash, 1, ?) = ?"
             sources = {
                 source for (source,) in self.journal.execute(query, (max(len(which), 6), which))
@@ -96,46 +104,36 @@ class Site:
         if len(sources) != 1:
             raise ConvoyError(
                 f"{len(sources) or 'No'} sources match. Name one by the hash that "
-                f"`convoy envoy pending {self._folder}` shows."
+                f"`convoy envoy pending {self.folder}` shows."
             )
         (source,) = sources
+        if verdict == "approved" and self.journal.times_offered(runs[0]) > 1:
+            raise ConvoyError(
+                f"Run {runs[0]} has changed its source, perhaps since you read it. Name the one "
+                f"that you approve by the hash that `convoy envoy pending {self.folder}` shows."
+            )
         with self.journal.transaction():
             self.journal.set_verdict(source, verdict)
             self.journal.audit(operator_name(), verdict, f"source {source}")
-        ring(self._folder)
+        ring(self.folder)
         return source
 
     def leave(self, run: str | None) -> str:
         run = run or self.activity()[0]
         if run is None:
             raise ConvoyError("This site is in no run now. Name the run to leave.")
-        self._require(run)
+        self.require(run)
         with self.journal.transaction():
             self.journal.execute("UPDATE requests SET withdrawn = 1 WHERE run = ?", (run,))
             self.journal.audit(operator_name(), "left", f"run {run}")
-        ring(self._folder)
+        ring(self.folder)
         return run
 
-    def results(self, run: str) -> tuple[Bundle, OwnState | None]:
-        """The site's last state, with the source that must be run to read it.
-
-        That is the source that saved it: a later resume may have brought code that nobody approved.
-        """
-        latest, holding = self._require(run), self.journal.holding(run)
-        own = holding.states[-1][1] if holding and holding.states else None
-        source = (own and own.source) or latest
-        if own and own.changed and self.journal.verdict(source) in ("pending", "rejected"):
-            raise ConvoyError(
-                f"Reading the private attributes would run source {source[:12]}, which is not "
-                f"approved here. If you trust it: convoy envoy approve {self._folder} {source[:12]}"
-            )
-        return self.journal.bundle(source), own
-
     def delete(self, run: str) -> None:
-        self._require(run)
+        self.require(run)
         if run == self.activity()[0] and not self.journal.has_left(run):
             raise ConvoyError(
-                f"Run {run} is going on here. First: convoy envoy leave {self._folder} {run}"
+                f"Run {run} is going on here. First: convoy envoy leave {self.folder} {run}"
             )
         with self.journal.transaction():
             self.journal.execute("DELETE FROM holdings WHERE run = ?", (run,))
@@ -143,20 +141,23 @@ class Site:
             self.journal.audit(operator_name(), "deleted", f"run {run}")
         self.journal.scrub()
         self.files.delete(run)
-        ring(self._folder)
+        ring(self.folder)
 
     def _awaiting(self) -> list[tuple[str, str, str]]:
-        return self.journal.execute(
+        """One run for each pending source: that which waits now, or else the latest."""
+        rows = self.journal.execute(
             "SELECT run, owner, source FROM requests JOIN sources ON source = hash "
-            "WHERE verdict = 'pending' AND NOT withdrawn AND time = "
-            "(SELECT max(time) FROM requests WHERE source = hash) ORDER BY time"
-        ).fetchall()
+            "WHERE verdict = 'pending' AND NOT withdrawn ORDER BY run IS ?, time",
+            (self.activity()[0],),
+        )
+        return list({source: (run, owner, source) for run, owner, source in rows}.values())
 
-    def _require(self, run: str) -> str:
+    def require(self, run: str) -> str:
         source = self.journal.source_of(run)
         if source is None:
             runs = [each for (each,) in self.journal.execute("SELECT run FROM requests")]
-            raise ConvoyError(f"This site has had no run {run!r}.{nearest(run, runs)}")
+            hint = nearest_run(run, runs) or f" `convoy envoy status {self.folder}` lists them."
+            raise ConvoyError(f"This site has had no run {run!r}.{hint}")
         return source
 
 

@@ -76,7 +76,6 @@ def judge(
         return Stance(invitation, "refused", reason)
     if journal.source_of(run) != source:
         journal.add_request(run, owner, bundle)
-        journal.audit(owner, "submitted", f"run {run}, source {source}")
     verdict = journal.verdict(source)
     if journal.has_left(run):
         return Stance(invitation, "refused", f"The operator of {site} withdrew it from this run.")

@@ -20,6 +20,8 @@ from pathlib import Path
 from convoyfl.messages import Bundle
 from convoyfl.text import bounded, listing
 
+_PYTHON, _DONE = "bin/python", "requirements.txt"  # which is written last
+
 
 @dataclass
 class Environment:
@@ -37,11 +39,8 @@ async def prepare(
     on_install: Callable[[], None] = lambda: None,
 ) -> Environment:
     missing, outdated = await asyncio.to_thread(_survey, bundle)
-    wanted = [requirement for requirement in (*missing.values(), *outdated) if requirement]
-    if may_install and wanted:
-        return await _install(
-            [*dict.fromkeys([*bundle.requirements, *wanted])], node, folder, on_install
-        )
+    if may_install and (requirements := _to_install(bundle, missing, outdated)):
+        return await _install(requirements, node, _home(folder, requirements), on_install)
     notices = [
         f"{node} has {has}, and the flow asks for {asks}." for asks, has in outdated.items() if has
     ]
@@ -54,6 +53,21 @@ async def prepare(
     return Environment(
         sys.executable, problem, not missing.keys().isdisjoint(bundle.needs), notices
     )
+
+
+def python_for(bundle: Bundle, folder: Path) -> str:
+    """The interpreter of the environment that `prepare` has built for this bundle, or else ours."""
+    home = _home(folder, _to_install(bundle, *_survey(bundle)))
+    return str(home / _PYTHON) if (home / _DONE).exists() else sys.executable
+
+
+def _to_install(bundle: Bundle, missing: dict[str, str], outdated: dict[str, str]) -> list[str]:
+    wanted = [requirement for requirement in (*missing.values(), *outdated) if requirement]
+    return [*dict.fromkeys([*bundle.requirements, *wanted])] if wanted else []
+
+
+def _home(folder: Path, requirements: list[str]) -> Path:
+    return folder / hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
 
 
 def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
@@ -95,11 +109,10 @@ def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
 
 
 async def _install(
-    requirements: list[str], node: str, folder: Path, on_install: Callable[[], None]
+    requirements: list[str], node: str, home: Path, on_install: Callable[[], None]
 ) -> Environment:
     """A virtual environment that sees this node's packages but cannot change them."""
-    home = folder / hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
-    python, done = home / "bin" / "python", home / "requirements.txt"
+    python, done, folder = home / _PYTHON, home / _DONE, home.parent
     if done.exists():
         return Environment(str(python))
     on_install()
