@@ -10,8 +10,12 @@ from flows.scripted import Scripted
 from flows.stateful import Stateful, participants
 from support import convoy, convoy_json, failure_of, finish, kinds, python, start, until, write
 
-from convoyfl import ExperimentFailed, Policy
+from convoyfl import ConvoyError, ExperimentFailed, Policy
+from convoyfl.core.envoy import Holding
+from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.operator import Site
+from convoyfl.envoy.results import own_results
+from convoyfl.messages import Blob, Bundle, OwnState, Packed, TaskId
 
 
 def until_it_awaits_approval(run):
@@ -89,8 +93,7 @@ def test_code_that_nobody_accepted_is_neither_approved_nor_run_by_an_export(
     write(tmp_path / "flows" / "__init__.py", "")
     python(write(tmp_path / "resume.py", script))
     until_it_awaits_approval(run)
-    assert "has changed its source" in convoy("envoy", "approve", site, run.id, status=1)
-    assert "has changed its source" in convoy("envoy", "approve", site, status=1)
+    assert "by the hash" in convoy("envoy", "approve", site, run.id, status=1)
     decide("reject", run)
     shown = convoy("envoy", "export", site, run.id, "--out", tmp_path / "site")
     assert "variate" in shown and "the edit has run" not in shown
@@ -124,6 +127,29 @@ def test_pending_shows_the_run_that_waits_and_marks_one_that_does_not(new_federa
     convoy("resume", runs[0].id, "--identity", federation.identity)
     until_it_awaits_approval(runs[0])
     assert pending() == [(runs[0].id, True)]
+
+
+@pytest.fixture
+def offered_twice(tmp_path):
+    """A site at which a run has come back with other code, which the site has not judged."""
+    Journal(tmp_path).close()
+    with closing(Site(tmp_path)) as site:
+        for flow_class in ("First", "Second"):
+            site.journal.add_request("run", "user", Bundle([], "flow", flow_class))
+        yield site
+
+
+def test_approving_by_no_name_is_refused_while_another_source_is_undecided(offered_twice):
+    offered_twice.journal.execute("UPDATE sources SET verdict = 'pending'")
+    with pytest.raises(ConvoyError, match="by the hash"):
+        offered_twice.decide(None, "approved")
+
+
+def test_state_that_names_no_source_is_not_read_with_a_later_one(offered_twice):
+    own = OwnState(Packed(Blob("0" * 32, 0, b""), []), ["model"], [], {})
+    offered_twice.journal.keep(Holding("run", "user", [(TaskId("run", 1, 1, 1), own)]))
+    with pytest.raises(ConvoyError, match="not approved here"), own_results(offered_twice, "run"):
+        pass
 
 
 def hold_back_a_result(federation, folder, action="hold"):

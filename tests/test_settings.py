@@ -50,6 +50,7 @@ def test_a_setting_that_slipped_to_the_top_of_the_file_is_refused(tmp_path, key)
         ("settings:\n  users:\n  approval: manual", "users has no value"),
         ("settings:\n  approval:", "approval has no value. Write auto or manual"),
         ("a: {private_attributes: m.x, approval: manual}", "approval under a belongs"),
+        ("settings: {envoy: {approval: manual}}", "approval under envoy belongs"),
         ("A: {settings: {users: [alice]}}", "users under A belongs"),
         ("a: {callable_func: {template: m.f, approval: manual}}", "approval under a belongs"),
         ("a: {callable_func: {settings: {day: 2027-13-45}}}", "(?s)in quotes.*line 1"),
@@ -64,8 +65,12 @@ def test_an_empty_variable_cancels_nothing_and_a_wrong_one_is_blamed(tmp_path, m
     text = "settings: {approval: manual, prohibited_data_types: [int]}"
     config = ConfigFile(write(tmp_path / "envoy.yaml", text))
     monkeypatch.setenv("CONVOY_PROHIBITED_DATA_TYPES", "")
-    assert config.settings(EnvoySettings).prohibited_data_types == ["int"]
-    for value, words in ("", " has no value"), ("manaul", ": .*Write auto or manual"):
+    monkeypatch.setenv("CONVOY_APPROVAL", "")
+    expected = EnvoySettings(approval="manual", prohibited_data_types=["int"])
+    assert config.settings(EnvoySettings) == expected
+    with pytest.raises(ConvoyError, match="CONVOY_APPROVAL has no value"):
+        ConfigFile(None).settings(EnvoySettings)
+    for value, words in ("null", " has no value"), ("manaul", ": .*Write auto or manual"):
         monkeypatch.setenv("CONVOY_APPROVAL", value)
         with pytest.raises(ConvoyError, match=f"^CONVOY_APPROVAL{words}"):
             config.settings(EnvoySettings)
@@ -75,3 +80,11 @@ def test_a_callables_argument_may_bear_the_name_of_a_setting(tmp_path):
     text = "a: {callable_func: {template: m.f, settings: {users: 3}}}"
     config = ConfigFile(write(tmp_path / "envoy.yaml", text))
     assert config.settings(EnvoySettings) == EnvoySettings()
+
+
+def test_anchors_placeholders_and_null_do_what_they_say(tmp_path, monkeypatch):
+    text = "x-common: &c {director_port: 5}\nsettings: {<<: *c, users: , monitoring_port: 1}"
+    monkeypatch.setenv("CONVOY_USERS", "[a]")
+    monkeypatch.setenv("CONVOY_MONITORING_PORT", "null")
+    found = ConfigFile(write(tmp_path / "envoy.yaml", text)).settings(EnvoySettings)
+    assert found == EnvoySettings(director_port=5, users=["a"])

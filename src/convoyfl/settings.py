@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -112,15 +112,16 @@ class ConfigFile:
         found = {}
         for field in msgspec.structs.fields(kind):
             name, variable = field.name, f"CONVOY_{field.name.upper()}"
-            sources = [(f"{self._path}: settings.{name}", given[name])] if name in given else []
-            if variable in os.environ:
-                sources.append((variable, _from_environment(variable)))
-            for where, value in sources:
-                if value is None and name in _NEVER_EMPTY:
-                    raise ConvoyError(f"{where} has no value. {_NEVER_EMPTY[name]}, or remove it.")
+            where, value = f"{self._path}: settings.{name}", given.get(name)
             # An empty variable, as a template leaves it, must not cancel what the file says.
-            if filled := [each for each in sources if each[1] is not None]:
-                found[name] = _converted(*filled[-1], field.type)
+            if os.environ.get(variable, "").strip():
+                where, value = variable, _from_environment(variable)
+            elif name not in given:
+                where = variable if variable in os.environ else ""
+            if value is not None:
+                found[name] = _converted(where, value, field.type)
+            elif where and name in _NEVER_EMPTY:
+                raise ConvoyError(f"{where} has no value. {_NEVER_EMPTY[name]}, or remove it.")
         try:
             return kind(**found)
         except ValueError as error:
@@ -128,7 +129,7 @@ class ConfigFile:
 
     def _refuse_strays(self, fields: tuple[str, ...]) -> None:
         """A setting that is indented too little or too much would silently be off."""
-        cure = "belongs under `settings:`, which stands at the top. Indent with plain spaces."
+        cure = "belongs under `settings:`, one level deep. Indent with plain spaces."
         for key, value in self._content.items():
             if key in fields:
                 raise ConvoyError(f"{self._path}: {key} {cure}")
@@ -136,11 +137,13 @@ class ConfigFile:
                 if key not in _TOP_KEYS and (hint := nearest(key.strip(), fields)):
                     raise ConvoyError(f"{self._path}: unknown key {key!r}.{hint} That {cure}")
                 self._check_keys([key], _TOP_KEYS, "at the top")
-            if isinstance(value, Mapping) and key not in ("settings", "params"):
-                inner = (value.get(each) for each in ("settings", "params", "callable_func"))
-                for section in (value, *inner):
-                    if isinstance(section, Mapping) and (strays := section.keys() & fields):
-                        raise ConvoyError(f"{self._path}: {min(strays)} under {key} {cure}")
+        given = self._given()
+        sections = {k: v for k, v in self._content.items() if k not in ("settings", "params")}
+        for key, section in (*sections.items(), *given.items()):
+            for name, value in _entries(section):
+                # One that is in force as well may stand there for an anchor's sake.
+                if name in fields and (name, value) not in given.items():
+                    raise ConvoyError(f"{self._path}: {name} under {key} {cure}")
 
     def log_format(self) -> object:
         """Read ahead of the other settings, as reading those may log."""
@@ -194,10 +197,19 @@ class ConfigFile:
             log.warning(f"{self._path}: ignoring the unknown key {key!r} {where}.")
 
 
+def _entries(section: object) -> Iterator[tuple[Any, Any]]:
+    """Those of a section and of its subsections, but not a callable's arguments."""
+    if isinstance(section, Mapping):
+        yield from section.items()
+        for key in ("settings", "params", "callable_func"):
+            if isinstance(inner := section.get(key), Mapping):
+                yield from inner.items()
+
+
 def _from_environment(variable: str) -> object:
     text = os.environ[variable]
     try:
-        return text if text and variable.endswith("_HOST") else yaml.load(text, _Loader)
+        return text if variable.endswith("_HOST") else yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise ConvoyError(f"{variable} is not valid YAML: {error}") from None
 

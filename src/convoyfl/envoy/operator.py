@@ -92,10 +92,8 @@ class Site:
     def decide(self, which: str | None, verdict: str) -> str:
         """`which` is a run's id or the start of a hash. None means the one that waits."""
         if which is None:
-            runs = [run for run, *_ in self._awaiting()]
             sources = {source for *_, source in self._awaiting()}
         else:
-            runs = [which]
             query = "SELECT hash FROM sources WHERE substr(hash, 1, ?) = ?"
             sources = {
                 source for (source,) in self.journal.execute(query, (max(len(which), 6), which))
@@ -107,10 +105,10 @@ class Site:
                 f"`convoy envoy pending {self.folder}` shows."
             )
         (source,) = sources
-        if verdict == "approved" and self.journal.times_offered(runs[0]) > 1:
+        if verdict == "approved" and self._may_have_been_replaced(which):
             raise ConvoyError(
-                f"Run {runs[0]} has changed its source, perhaps since you read it. Name the one "
-                f"that you approve by the hash that `convoy envoy pending {self.folder}` shows."
+                "More than one source has been offered, and this may not be the one that you read. "
+                f"Name it by the hash that `convoy envoy pending {self.folder}` shows."
             )
         with self.journal.transaction():
             self.journal.set_verdict(source, verdict)
@@ -142,6 +140,12 @@ class Site:
         self.journal.scrub()
         self.files.delete(run)
         ring(self.folder)
+
+    def _may_have_been_replaced(self, which: str | None) -> bool:
+        if which is not None:
+            return self.journal.times_offered(which) > 1
+        query = "SELECT count(*) > 1 FROM sources WHERE verdict = 'pending'"
+        return bool(self.journal.execute(query).fetchone()[0])
 
     def _awaiting(self) -> list[tuple[str, str, str]]:
         """One run for each pending source: that which waits now, or else the latest."""

@@ -24,12 +24,18 @@ def own_results(site: Site, run: str) -> Iterator[tuple[Bundle, OwnState | None,
             blobs, own = site.files.blobs(run).path, _last_state(site, run)
         # The source that saved it: a later resume may have brought code that nobody approved.
         source = (own and own.source) or latest_source
-        if own and own.changed and site.journal.verdict(source) in ("pending", "rejected"):
+        if own and own.changed and not _is_accepted(site, run, source, has_run=bool(own.source)):
             raise ConvoyError(
                 f"Reading the private attributes would run source {source[:12]}, which is not "
                 f"approved here. If you trust it: convoy envoy approve {site.folder} {source[:12]}"
             )
         yield site.journal.bundle(source), own, blobs
+
+
+def _is_accepted(site: Site, run: str, source: str, has_run: bool) -> bool:
+    if verdict := site.journal.verdict(source):
+        return verdict == "approved"
+    return has_run or site.journal.times_offered(run) == 1
 
 
 def _last_state(site: Site, run: str) -> OwnState | None:

@@ -119,7 +119,13 @@ async def _install(
     async with _turn_to_build(home) as lock:
         if done.exists():
             return Environment(str(python))
-        await asyncio.to_thread(venv.create, home, clear=True, symlinks=True)
+        making = asyncio.create_task(
+            asyncio.to_thread(venv.create, home, clear=True, symlinks=True)
+        )
+        try:
+            await asyncio.shield(making)
+        finally:
+            await making  # a thread cannot be cancelled, and must not outlive the lock
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
         lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
         (packages / "node.pth").write_text("".join(lines))
