@@ -179,6 +179,9 @@ HELPER = "def pick(self, items):\n    return items[1]"
         "x = self.pick(items=inputs)",
         "models: list = [i.model for i in inputs]; x = models[1]",
         "x = zip(inputs[1:], self.weights[1:])",
+        "self.totals = [t + i.loss for t, i in zip(self.totals, inputs)]",
+        "x = fedavg([i.model for i in inputs], self.weights[: len(inputs)])",
+        "x = zip(self.sites, map(str, inputs))",
     ],
 )
 def test_a_join_that_relies_on_positions_is_found(define, code):
@@ -200,6 +203,7 @@ def test_a_join_that_relies_on_positions_is_found(define, code):
         "x = fedavg([i.model for i in inputs], weights=[i.count for i in inputs])",
         "x = fedavg([i.model for i in inputs], weights=None)",
         "x = [self.weights[i.input] * i.loss for i in inputs]",
+        "self.n = [i.count for i in inputs]; self.n = [n * i.loss for n, i in zip(self.n, inputs)]",
         "x = zip(*[i.layers for i in inputs])",
         "for n, i in enumerate(inputs): print(n, inputs[n].loss)",
         "x = np.stack([i.scores for i in inputs], axis=1)[1]",

@@ -13,7 +13,8 @@ class PositionScan:
     def __init__(self, function: ast.FunctionDef, parameter: str) -> None:
         self._nodes = list(ast.walk(function))
         self._lists = {parameter}
-        self._derived = {parameter}  # anything computed from it, whatever its length
+        # Anything computed from it, whatever its length, and from which line and column on.
+        self._derived = {parameter: (0, 0)}
         while self._spread():
             pass
 
@@ -83,6 +84,8 @@ class PositionScan:
             return len(node.generators) == 1 and self._per_site(node.generators[0].iter)
         if isinstance(node, ast.Subscript):
             return isinstance(node.slice, ast.Slice) and self._per_site(node.value)
+        if isinstance(node, ast.Call) and _callee(node) == "map":
+            return any(map(self._per_site, node.args[1:]))
         if isinstance(node, ast.Call):
             axes = [word.value for word in node.keywords if word.arg in ("axis", "dim")]
             axes += node.args[1:] if _callee(node) == "stack" else []
@@ -92,20 +95,28 @@ class PositionScan:
         return isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in self._lists
 
     def _mentions(self, node: ast.AST) -> bool:
-        return any(
-            isinstance(each, ast.Name | ast.Attribute) and ast.unparse(each) in self._derived
-            for each in ast.walk(node)
-        )
+        if isinstance(node, ast.Slice):  # another list is still that when cut to length
+            return False
+        if isinstance(node, ast.Name | ast.Attribute):
+            since = self._derived.get(ast.unparse(node))
+            if since and since <= (node.lineno, node.col_offset):
+                return True
+        return any(map(self._mentions, ast.iter_child_nodes(node)))
+
+    def _derive(self, name: str, source: ast.expr) -> None:
+        since = source.end_lineno or 0, source.end_col_offset or 0
+        self._derived[name] = min(since, self._derived.get(name, since))
 
     def _spread(self) -> bool:
-        before = len(self._lists), len(self._derived)
+        before = len(self._lists), dict(self._derived)
         for node in self._nodes:
             if isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
                 node = ast.Assign([node.target], node.value)
             if isinstance(node, ast.Assign) and self._mentions(node.value):
                 for target in node.targets:
                     names = {ast.unparse(each) for each in getattr(target, "elts", [target])}
-                    self._derived |= names
+                    for name in names:
+                        self._derive(name, node.value)
                     if self._per_site(node.value) and not hasattr(target, "elts"):
                         self._lists |= names
             elif isinstance(node, ast.For) and self._per_site(node.iter):
@@ -113,8 +124,8 @@ class PositionScan:
                     match statement:
                         case ast.Expr(ast.Call(ast.Attribute(owner, "append"))):
                             self._lists.add(ast.unparse(owner))
-                            self._derived.add(ast.unparse(owner))
-        return before != (len(self._lists), len(self._derived))
+                            self._derive(ast.unparse(owner), node.iter)
+        return before != (len(self._lists), self._derived)
 
 
 def _callee(call: ast.Call) -> str:
