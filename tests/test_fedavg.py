@@ -268,3 +268,19 @@ def test_a_large_tensor_has_the_same_average_on_any_number_of_cores(monkeypatch)
     for cores in (1, 4):
         monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
         assert convoyfl.fedavg(models).tobytes() == expected.tobytes()
+
+
+def test_what_would_be_averaged_by_its_keys_or_through_its_mask_is_refused(fedavg):
+    with pytest.raises(TypeError, match="weights as a list"):
+        fedavg([0.0, 10.0], {1: 90, 2: 10})
+    with pytest.raises(TypeError, match="models as a list"):
+        convoyfl.fedavg({1: 0.0, 2: 10.0})
+    with pytest.raises(ValueError, match="masked values"):
+        fedavg([np.ones(2), np.ma.array([1.0, 999.0], mask=[False, True])])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_the_largest_integers_do_not_wrap_around(fedavg, dtype):
+    most = np.iinfo(dtype).max
+    (average,) = fedavg([np.array([most], dtype), np.array([most - 1], dtype)])
+    assert most - int(average) < 2048

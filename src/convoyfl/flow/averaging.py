@@ -29,6 +29,12 @@ def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any
     Raises ValueError, naming the input and the tensor, if the models differ in keys or shapes or
     hold NaN or infinity, and if a weight is negative or they sum to zero.
     """
+    for name, given in ("models", models), ("weights", weights):
+        if isinstance(given, Mapping | set | frozenset):
+            raise TypeError(
+                f"fedavg takes {name} as a list, in the order of the inputs, and not as a "
+                f"{type(given).__name__}."
+            )
     shares = None if weights is None else _shares(weights)
     if isinstance(models, Iterator):
         return _Stream(shares).average(models)
@@ -193,6 +199,8 @@ class _Average:
         self._check_alike(arrays, path)
         if arrays[0].dtype.kind not in "biufc":
             raise TypeError(f"fedavg cannot average {path}, whose dtype is {arrays[0].dtype}.")
+        if any(hasattr(array, "mask") and array.mask.any() for array in arrays):
+            raise ValueError(f"{path} has masked values. Choose what they count as, with filled().")
         average = self._blend([np.asarray(array) for array in arrays], path, None)
         return average[()] if isinstance(arrays[0], np.generic) else average
 

@@ -162,6 +162,8 @@ class RunningSum:
 
 def _rounded(total: Array, first: Array, agreed: Array) -> Array:
     """A double cannot hold every 64-bit integer, so what all inputs agree on is copied."""
+    if first.itemsize == 8:  # the largest of them rounds up to a double that would wrap around
+        total = np.minimum(total, np.nextafter(float(np.iinfo(first.dtype).max), 0))
     return np.where(agreed, first, np.rint(np.where(agreed, 0, total)).astype(first.dtype))
 
 
