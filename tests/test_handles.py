@@ -233,3 +233,20 @@ def test_with_checkpoint_every_steps_state_can_be_read_afterwards(federation, tm
         ("aggregator", "join", 4, "joined round 2\n"),
         ("aggregator", "end", 4, ""),
     ]
+
+
+def test_stopping_an_earlier_run_that_has_ended_leaves_the_flow_alone(federation, tmp_path):
+    first = start(federation, flow := Scripted(tmp_path, rounds=1))
+    until(lambda: first.status == "completed")
+    flow.rounds = 2
+    flow.run()
+    first.stop()
+    assert flow.joined == ["abc"] * 2
+
+
+def test_a_steps_record_has_no_output_from_a_round_that_its_site_missed(new_federation, tmp_path):
+    federation = new_federation("ab", envoy_settings={"share_output": True})
+    flow = Scripted(tmp_path, {"a:1": "print and raise"}, rounds=2, checkpoint=True)
+    run = finish(federation, flow)
+    assert "last words" in [event.text for event in run.history("output")]
+    assert [(step.round, step.output) for step in run.steps() if step.origin == "a"] == [(2, "")]

@@ -275,3 +275,30 @@ def test_the_runtime_gives_names_and_takes_participants():
 def test_wrong_use_is_refused_with_the_cure(mistake, kind, message):
     with pytest.raises(kind, match=message):
         mistake()
+
+
+def test_each_call_of_log_metrics_is_one_row():
+    def compute(self):
+        log_metrics(epoch=0, loss=0.5)
+        log_metrics(accuracy=0.9, epoch=1)
+
+    rows = [row for row in flow_of(compute).run().metrics() if "epoch" in row]
+    assert [(row["epoch"], row.get("accuracy")) for row in rows] == [(0, None), (1, 0.9)] * 3
+
+
+def test_a_finished_runs_state_is_not_the_next_runs():
+    flow = flow_of(lambda self: None, rate=1)
+    first = flow.run()
+    flow.rate = 2
+    flow.run()
+    assert first.state()["rate"] == 1
+
+
+def test_stopping_an_earlier_run_that_has_ended_leaves_the_flow_alone():
+    flow = flow_of(lambda self: None, rate=1)
+    first = flow.run(mode="async")
+    list(first.events())
+    flow.rate = 2
+    flow.run()
+    first.stop()
+    assert flow.rate == 2

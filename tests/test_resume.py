@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import failure_of, finish, write
 
-from convoyfl import ExperimentFailed, FlowError, Policy
+from convoyfl import Aggregator, ExperimentFailed, FlowError, Policy
 
 SOURCE = """
     from convoyfl import FLSpec, aggregator, collaborator
@@ -172,3 +172,20 @@ def test_an_update_that_does_not_load_can_be_replaced(federation, flow_from):
         resume(federation, flow, error.run_id, update={"rate": broken})
     resume(federation, flow := flow_from(FIXED), error.run_id, update={"rate": 100})
     assert flow.total.value == 2 + 400 + 600
+
+
+def test_a_site_step_cannot_start_to_need_an_underscore_attribute(federation, flow_from):
+    error = failure_of(federation, flow_from(SOURCE), ["a", "b"])
+    flow = flow_from(FIXED.replace("  # train", ' * getattr(self, "_scale", 1)'))
+    flow._scale, flow._tasks = 5, 0
+    with pytest.raises(ValueError, match="now names _scale, but"):
+        resume(federation, flow, error.run_id)
+
+
+def test_an_update_reaches_a_private_attribute_and_is_not_broadcast(new_federation, flow_from):
+    federation = new_federation(aggregator=Aggregator(private_attributes={"limit": 1}))
+    source = SOURCE.replace("self.round != 2", "self.round <= self.limit")
+    source = source.replace("  # train", ' * getattr(self, "limit", 1)')
+    error = failure_of(federation, flow_from(source), ["a", "b"])
+    resume(federation, flow := flow_from(source), error.run_id, update={"limit": 7})
+    assert flow.total.value == 12 and not hasattr(flow, "limit")

@@ -149,6 +149,7 @@ class Experiment(Struct, frozen=True):
     site_code: str  # a hash of the bundle less its aggregator steps
     type_rule: TypeRule | None = None
     keep_steps: bool = False
+    underscored: list[str] | None = None  # the underscore attributes that site steps name
 
 
 class Submission(Struct, frozen=True):
@@ -164,6 +165,7 @@ class Resumption(Struct, frozen=True):
     experiment: Experiment | None = None
     update: Packed | None = None
     redo: bool = False
+    seeded: list[str] = []  # what a new run of this flow object would give its sites at the start
 
 
 # Tasks
@@ -197,6 +199,7 @@ class Metric(Struct, array_like=True, frozen=True):
     step: str
     name: str
     value: float
+    opens_call: bool = False  # the first of one `log_metrics` call
 
 
 class TaskResult(Struct, array_like=True, frozen=True, tag=1):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from convoyfl.errors import Failure
-from convoyfl.messages import ENDED, Bundle, Load, OwnState, Packed, Status
+from convoyfl.messages import ENDED, Bundle, Load, Metric, OwnState, Packed, Status
 from convoyfl.text import duration, listing, table
 
 EVENT_KINDS = (
@@ -41,6 +41,14 @@ class Event(Struct, frozen=True, omit_defaults=True):
             return ", ".join(f"{name}={value:.6g}" for _, name, value in self.data["values"][-10:])
         source = f" (source {self.data['source'][:12]})" if "source" in self.data else ""
         return f"{self.kind.replace('_', ' ')} {self.text}".strip() + source
+
+
+def metrics_data(metrics: list[Metric]) -> dict[str, Any]:
+    """The `data` of a "metrics" event."""
+    return {
+        "values": [(each.step, each.name, each.value) for each in metrics],
+        "calls": [index for index, each in enumerate(metrics) if each.opens_call],
+    }
 
 
 class Wait(Struct, frozen=True):

@@ -49,6 +49,9 @@ def be_stubborn(folder, name):
 def misbehave(action, folder, name):
     if action == "raise":
         raise ValueError("planted")
+    if action == "print and raise":
+        print("last words")
+        raise ValueError("planted")
     if action == "flaky":
         raise ConnectionResetError("planted")
     if action == "unprintable":

@@ -8,7 +8,7 @@ from convoyfl.core.state import Command, Dismiss, Drive, Record, RunState, Save,
 from convoyfl.errors import Failure, Kind
 from convoyfl.jobs import Advance, SiteInput
 from convoyfl.messages import Metric, Orders, Packed, Status, Task, TaskId, encode
-from convoyfl.reports import Event
+from convoyfl.reports import Event, metrics_data
 from convoyfl.text import bounded
 
 
@@ -40,7 +40,7 @@ class Scribe:
         self, origin: str, step: str | None, state: Packed | None, metrics: list[Metric]
     ) -> None:
         if metrics:
-            self.record("metrics", site=origin, values=[(m.step, m.name, m.value) for m in metrics])
+            self.record("metrics", site=origin, **metrics_data(metrics))
         if self.state.keep_steps and step:
             self.record("step", step, origin, state=encode(state))
 

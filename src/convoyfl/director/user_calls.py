@@ -88,6 +88,8 @@ class UserCalls:
                 if caller.name != state.owner and (request.experiment or request.update):
                     # Sites decide by the owner's name whose code they run.
                     raise PermissionError(f"Only {state.owner} may change what run {run} does.")
+                if request.seeded:
+                    _require_seeded(request.seeded, hub.ledger.experiment(run))
                 source = (request.experiment or hub.ledger.experiment(run)).bundle.source_hash
                 if state.status in ("failed", "stopped"):  # else the core refuses
                     hub.files.move_in(uploads, run, blobs)
@@ -283,3 +285,12 @@ class UserCalls:
         """Wait until an ended run's Aggregator is gone and its folder is tidy."""
         if not self._core.find(run) and (turns := self._hub.supervisors.get(run)):
             await turns.wait()
+
+
+def _require_seeded(names: list[str], stored: Experiment) -> None:
+    """A site step would go without the value, or silently use its class's default."""
+    if stored.underscored is not None and (new := sorted(set(names) - set(stored.underscored))):
+        raise ValueError(
+            f"A site step now names {listing(new)}, but sites get underscore attributes only when "
+            "a run starts. Use a name without the underscore, and set it with update=."
+        )

@@ -144,12 +144,16 @@ def _reachable(flow_class: type, first: str, through: tuple[str, ...]) -> list[s
 
 def site_seed(flow: FLSpec) -> dict[str, Any]:
     """The constructor's underscore attributes that a site step names."""
-    flow_class = type(flow)
+    named = underscored_at_sites(type(flow))
+    return {name: value for name, value in vars(flow).items() if name in named}
+
+
+def underscored_at_sites(flow_class: type) -> set[str]:
     site_steps = [name for name, place in steps_of(flow_class).items() if place == "collaborator"]
     named = set().union(*(names_used(flow_class, name) for name in site_steps))
     if "checkpoint" in named:
         named.add("_checkpoint")
-    return {name: value for name, value in vars(flow).items() if name[:1] == "_" and name in named}
+    return {name for name in named if name[:1] == "_"}
 
 
 def positional_joins(flow_class: type) -> dict[str, str]:

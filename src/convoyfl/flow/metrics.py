@@ -17,7 +17,7 @@ def log_metrics(**numbers: Any) -> None:
     step = running_step.get()
     if step is None:
         raise FlowError("log_metrics works only inside a running step, on the step's own thread.")
-    for name, value in numbers.items():
+    for index, (name, value) in enumerate(numbers.items()):
         number = value.item() if getattr(value, "ndim", None) == 0 else value
         if not isinstance(number, Real):
             raise FlowError(
@@ -28,4 +28,4 @@ def log_metrics(**numbers: Any) -> None:
                 f"log_metrics takes names of up to 200 characters, and {limits.METRICS_PER_TASK} "
                 "values in one round."
             )
-        step.metrics.append(Metric(step.name, name, float(number)))
+        step.metrics.append(Metric(step.name, name, float(number), index == 0))

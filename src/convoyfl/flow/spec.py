@@ -153,6 +153,10 @@ def adopt_run(flow: FLSpec, run: Any) -> None:
     flow._convoy_run = run
 
 
+def is_latest_run(flow: FLSpec, run: Any) -> bool:
+    return flow._convoy_run is run
+
+
 def blank(flow_class: type[FLSpec], runtime: Runtime, attributes: Mapping[str, Any]) -> FLSpec:
     """An instance with these attributes. The constructor runs only in the user's hands."""
     flow = object.__new__(flow_class)

@@ -120,7 +120,8 @@ class FederatedRuntime(Runtime):
             if request.resume:
                 update = shipment.pack(request.update) if request.update else None
                 experiment, blobs = shipment.experiment(), files_of(update)
-                message = Resumption(run_id, secrets.token_hex(8), experiment, update, request.redo)
+                token, seeded = secrets.token_hex(8), list(analysis.site_seed(flow))
+                message = Resumption(run_id, token, experiment, update, request.redo, seeded)
             else:
                 state, seed = shipment.pack(vars(flow)), shipment.seed()
                 experiment, blobs = shipment.experiment(), files_of(state, seed)

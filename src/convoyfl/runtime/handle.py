@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from convoyfl.errors import Failure
+from convoyfl.errors import AGGREGATOR, Failure
 from convoyfl.messages import Status
 from convoyfl.reports import EVENT_KINDS, Event, RunInfo
 
@@ -109,10 +109,11 @@ class Run(ABC):
         rows: list[dict[str, Any]] = []
         for event in self.history(["metrics"]):
             row: dict[str, Any] = {}
-            for step, name, value in event.data["values"]:
+            calls = set(event.data.get("calls", ()))  # a stored event may lack them
+            for index, (step, name, value) in enumerate(event.data["values"]):
                 if name in ("round", "origin", "step"):
                     name += "_"
-                if row.get("step") != step or name in row:
+                if index in calls or row.get("step") != step or name in row:
                     row = {"round": event.round, "origin": event.site, "step": step}
                     rows.append(row)
                 row[name] = value
@@ -123,9 +124,12 @@ class Run(ABC):
         records, printed = [], defaultdict(list)
         for event in self.history(["step", "output"]):
             if event.kind == "output":
-                printed[event.site].append(f"{event.text}\n")
+                printed[event.site].append(event)
             else:
-                output = "".join(printed.pop(event.site, ()))
+                # A site may have printed in earlier rounds, from which it was then absent.
+                since = 0 if event.site == AGGREGATOR else event.round
+                lines = (each.text for each in printed.pop(event.site, ()) if each.round >= since)
+                output = "".join(f"{line}\n" for line in lines)
                 state = partial(self._step_state, event)
                 records.append(StepRecord(event.text, event.site or "", event.round, output, state))
         return records

@@ -16,10 +16,10 @@ from convoyfl.errors import AGGREGATOR, ExperimentStopped, Failure, Kind
 from convoyfl.flow.participants import Aggregator
 from convoyfl.flow.recording import recording
 from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
-from convoyfl.flow.spec import FLSpec, blank
+from convoyfl.flow.spec import FLSpec, blank, is_latest_run
 from convoyfl.jobs import Cursor
 from convoyfl.messages import ENDED, Metric, Status, TypeRule
-from convoyfl.reports import Event, RunInfo
+from convoyfl.reports import Event, RunInfo, metrics_data
 from convoyfl.runtime.handle import Run, new_run_id
 from convoyfl.runtime.simulated_sites import Report, Sites, enforce
 from convoyfl.runtime.snapshots import Snapshot, Snapshots
@@ -42,6 +42,7 @@ class LocalRun(Run):
     ) -> None:
         super().__init__(new_run_id())
         self._flow = flow
+        self._attributes = vars(flow) if blocking else {}
         self._runtime = flow.runtime
         self._aggregator = aggregator
         self._make_sites = make_sites
@@ -70,6 +71,7 @@ class LocalRun(Run):
     def start(self) -> None:
         if self._last is None:
             self._execute(self._flow)
+            self._attributes = dict(self._attributes)  # the flow's next run is not this one's
             self.wait()
         else:
             copy = blank(type(self._flow), self._runtime, self._last.load())
@@ -97,7 +99,7 @@ class LocalRun(Run):
 
     def state(self) -> dict[str, Any]:
         with self._lock:
-            return self._last.load() if self._last else dict(vars(self._flow))
+            return self._last.load() if self._last else dict(self._attributes)
 
     def skip(self, site: str) -> None:
         raise ValueError("LocalRuntime has no stragglers to skip: every selected site runs.")
@@ -112,7 +114,8 @@ class LocalRun(Run):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, stop)
         if running and not self._blocking:
             self._thread.join(1)
-        self._apply()
+        if running or is_latest_run(self._flow, self):
+            self._apply()
 
     def _wait(self, timeout: float | None, given_up: threading.Event) -> None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -195,9 +198,7 @@ class LocalRun(Run):
     ) -> None:
         round_ = self._joined + (origin != AGGREGATOR)
         if metrics:
-            self._record(
-                "metrics", "", origin, round_, values=[(m.step, m.name, m.value) for m in metrics]
-            )
+            self._record("metrics", "", origin, round_, **metrics_data(metrics))
         is_last_known = origin == AGGREGATOR and not self._blocking
         if self._snapshots is None or not (is_last_known or self._keeps_steps):
             return

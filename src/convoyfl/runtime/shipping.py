@@ -79,6 +79,7 @@ class Shipment:
             site_code(bundle, lineage, [*lineage, *beside]),
             terms.type_rule,
             keep_steps=self._flow.checkpoint,
+            underscored=sorted(analysis.underscored_at_sites(flow_class)),
         )
 
     def notices(self, experiment: Experiment) -> list[str]:

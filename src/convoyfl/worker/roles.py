@@ -174,6 +174,9 @@ class AggregatorRole(_Role):
 
     def _revise(self, cursor: Cursor, updates: dict[str, Any]) -> Cursor:
         attributes = vars(self._flow)
+        private = self._side.private
+        private.update({name: updates[name] for name in updates.keys() & private.keys()})
+        updates = {k: v for k, v in updates.items() if k in attributes or k not in private}
         added = [name for name in updates if name not in attributes]
         for name in added:
             print(f"update= adds the new attribute {name!r}.{nearest(name, attributes)}")
