@@ -139,7 +139,7 @@ def check_type_names(rule: TypeRule) -> Finding:
         with suppress(ImportError):  # a rule may name what only some flow will bring
             importlib.import_module(module)
     try:
-        Guard([rule], FLOW_MODULE).check_names()
+        Guard([rule], FLOW_MODULE).check_names(names)
     except UnknownType as error:
         return Finding("data types", "failed", str(error))
     return Finding(

@@ -97,11 +97,10 @@ class Guard:
             raise UnknownType(f"A data type rule names {name!r}, but there is no {parent}.{hint}")
         return has_base(kind, name)
 
-    def check_names(self) -> None:
+    def check_names(self, names: Iterable[str]) -> None:
         """Raise `UnknownType` now for a name that would fail some later hand-over."""
-        for rule in self._rules:
-            for name in (*(rule.allowed or ()), *(rule.prohibited or ())):
-                self._matches(object, name)
+        for name in names:
+            self._matches(object, name)
 
 
 class UnknownType(FlowError):
