@@ -4,16 +4,18 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convoyfl.errors import ConvoyError, ExperimentFailed, ExperimentStopped
-from convoyfl.flow.spec import FLSpec, is_latest_run
 from convoyfl.messages import ENDED, Bundle
 from convoyfl.reports import Event, RunInfo, RunQuery
 from convoyfl.runtime.client import BRIEFLY, Client
 from convoyfl.runtime.handle import Run
 from convoyfl.runtime.progress import Display, say
 from convoyfl.transport import calls
+
+if TYPE_CHECKING:
+    from convoyfl.flow.spec import FLSpec
 
 
 class RemoteRun(Run):
@@ -22,7 +24,7 @@ class RemoteRun(Run):
         run_id: str,
         client: Client,
         trusted: list[str] | None = None,
-        submitted: tuple[FLSpec, Bundle] | None = None,
+        submitted: "tuple[FLSpec, Bundle] | None" = None,
     ) -> None:
         super().__init__(run_id)
         self.display = Display()
@@ -51,6 +53,8 @@ class RemoteRun(Run):
             yield from progress.events if progress else ()
 
     def stop(self) -> None:
+        from convoyfl.flow.spec import is_latest_run  # here, as commands do without flows
+
         info = self._client.ask(calls.STOP, RunQuery(self.id), patience=None)
         if self._submitted and (
             info.status == "stopped" or is_latest_run(self._submitted[0], self)
