@@ -13,9 +13,10 @@ import msgspec
 from convoyfl import jobs, limits, tuning
 from convoyfl.jobs import Advance, Job, Ready, Reply, Setup
 from convoyfl.messages import encode, heartbeat_period
+from convoyfl.worker.aggregator import AggregatorRole
+from convoyfl.worker.collaborator import CollaboratorRole
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import failure_from
-from convoyfl.worker.roles import AggregatorRole, CollaboratorRole
 
 _decode_job = msgspec.msgpack.Decoder(Job).decode
 

@@ -1,26 +1,16 @@
-"""The Aggregator and the Collaborator: decode, run steps, encode."""
+"""The Aggregator: decode the results, run one step, encode the checkpoint and the broadcast."""
 
 import functools
-import os
-import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from convoyfl import limits
-from convoyfl.bundle.load import differing_numbers, install, vocabulary_of
-from convoyfl.codec.decoder import attribute_names, load
-from convoyfl.codec.encoder import pack
+from convoyfl.codec.decoder import attribute_names
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused, leaving_out
-from convoyfl.codec.shelf import Shelf
-from convoyfl.codec.vocabulary import dotted
-from convoyfl.errors import AGGREGATOR
 from convoyfl.flow.analysis import leads_to_positional_join
-from convoyfl.flow.sides import AggregatorSide, Inputs, SiteSide, agreed_join
-from convoyfl.flow.spec import RuntimeView, blank
+from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
+from convoyfl.flow.spec import blank
 from convoyfl.flow.transitions import filtered_out, is_public
 from convoyfl.jobs import (
     Advance,
@@ -29,98 +19,16 @@ from convoyfl.jobs import (
     Setup,
     SiteInput,
     StepDone,
-    TaskDone,
     site_folder,
 )
-from convoyfl.messages import OwnState, Packed, Task
+from convoyfl.messages import Packed
 from convoyfl.text import nearest
-from convoyfl.worker.own_state import OwnStateKeeper
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import BadInput
-from convoyfl.worker.sources import participant_from
-
-_SITE_COPIES = 1024 * limits.MIB
+from convoyfl.worker.role import Role
 
 
-class _Role:
-    def __init__(self, setup: Setup, pulse: Pulse) -> None:
-        experiment, bundle = setup.experiment, setup.experiment.bundle
-        self._setup = setup
-        self._pulse = pulse
-        self._shelf = Shelf(Path(setup.blobs), copy_up_to=_SITE_COPIES if setup.site else 0)
-        self._vocabulary = vocabulary_of(bundle)
-        self._class = install(bundle, Path(os.environ["TMPDIR"], "source"))
-        self._runtime = RuntimeView(experiment.sites)
-        self._guard = Guard([setup.site_rule, experiment.type_rule], bundle.main)
-        participant = participant_from(setup.private, setup.site or AGGREGATOR, bundle)
-        self._own = OwnStateKeeper(
-            participant.load_private_attributes, setup.own, self._shelf, self._vocabulary
-        )
-        self._flow = blank(self._class, self._runtime, self._own.attributes)
-        self._own.attributes = {}
-        self._told_unsaved: set[str] = set()
-
-    def notices(self) -> list[str]:
-        node = self._setup.site or "the aggregator"
-        return [
-            f"{name} is computed at the top level, and comes out differently at {node}"
-            + (" than " if self._setup.safe_errors else f": {ours}, and not ")
-            + f"{theirs} as it did for you. If it should be the same, make it a flow attribute."
-            for name, theirs, ours in differing_numbers(self._setup.experiment.bundle)
-        ]
-
-    def news(self, own: OwnState) -> Iterator[str]:
-        """Says, once, what a restart would miss, while there is still time to change the flow."""
-        for name in own.unsaved.keys() - self._told_unsaved:
-            self._told_unsaved.add(name)
-            shown = (
-                name
-                if any(name in m.source for m in self._setup.experiment.bundle.modules)
-                else "..."
-            )
-            node = self._setup.site or "the aggregator"
-            yield f"A restart of {node} would fail just now: self.{shown} {own.unsaved[name]}"
-
-    def _load(self, packed: Packed, first: Path | None = None) -> dict[str, Any]:
-        return load(packed, self._shelf, self._vocabulary, first)
-
-    def _pack(self, values: dict[str, Any], guard: Guard) -> Packed:
-        return pack(values, self._shelf, self._vocabulary, guard)
-
-
-class CollaboratorRole(_Role):
-    def __init__(self, setup: Setup, pulse: Pulse) -> None:
-        super().__init__(setup, pulse)
-        self._flow.input = setup.site or ""
-        self._side = SiteSide(self._flow, self._own.private, pulse.enter)
-        self._source = setup.experiment.bundle.source_hash
-
-    def work(self, task: Task) -> TaskDone:
-        side = self._side
-        self._receive(task)
-        started = time.monotonic()
-        join = side.run(task.step)
-        seconds = time.monotonic() - started
-        self._pulse.finish()
-        self._guard.protect(side.private)
-        public = side.public()
-        state = self._pack(public, self._guard)
-        own = replace(self._own.save(vars(self._flow), []), source=self._source)
-        attributes = {name: dotted(type(value)) for name, value in public.items()}
-        return TaskDone(join, state, own, side.take_metrics(), seconds, attributes)
-
-    def _receive(self, task: Task) -> None:
-        sent = self._load(task.state)
-        self._own.require_whole(
-            lambda name: name in sent or bool(filtered_out([name], task.filter))
-        )
-        if task.seed:
-            vars(self._flow).update(self._load(task.seed))
-        self._side.receive(sent, task.filter)
-        self._shelf.settle()
-
-
-class AggregatorRole(_Role):
+class AggregatorRole(Role):
     def __init__(self, setup: Setup, pulse: Pulse) -> None:
         super().__init__(setup, pulse)
         self._side = AggregatorSide(self._flow, self._own.private, pulse.enter)
