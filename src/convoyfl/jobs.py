@@ -46,6 +46,8 @@ class Setup(Struct, tag=True):
     own: OwnState | None
     safe_errors: bool = False
     site_rule: TypeRule | None = None
+    seed: bytes = b""  # of an earlier worker in this run, for when none of its states counted
+    accepts_new_data: bool = False  # the operator lets `own` go on with other data than it had
 
 
 class Cursor(Struct, frozen=True):
@@ -80,6 +82,7 @@ class Advance(Struct, tag=True):
 
 class Work(Struct, tag=True):
     task: Task
+    released: str | None = None  # names the first task whose result left from this same base
 
 
 class Ready(Struct, tag=True):
@@ -111,6 +114,7 @@ class TaskDone(Struct, tag=True):
     seconds: float
     attributes: dict[str, str]  # what is handed on, with its type, for the site's own record
     notices: list[str] = []
+    fingerprint: str = ""  # the same for tasks with the same code, data and input
 
 
 class Failed(Struct, tag=True):
@@ -122,6 +126,7 @@ class Failed(Struct, tag=True):
     retry: bool = False
     full_text: str | None = None  # stays at the site
     origin: str | None = None  # the site whose result the aggregator could not load
+    needs_absent_sites: bool = False  # the join was not shown to be safe without them
 
 
 Job = Setup | Advance | Work

@@ -68,7 +68,10 @@ class OwnState(Struct, frozen=True):
     private_files: list[Digest]  # the part of `graph` that holds them
     unsaved: dict[str, str]  # attribute -> why it is missing from `graph`
     import_path: list[str] = []  # where the operator's own classes in `graph` came from
-    source: str = ""  # at a site, the hash of the code that saved it
+    source: str = ""  # the hash of the code that saved it
+    layout: int = 1  # the storage format in which `graph` is laid out
+    seed: bytes = b""  # secret; behind all that was left to chance while the node was built
+    build: str = ""  # names what the imports and the callable first built
 
     def private_blobs(self) -> dict[str, Blob]:
         return {d: blob for d, blob in files_of(self.graph).items() if d in self.private_files}

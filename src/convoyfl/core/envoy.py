@@ -39,6 +39,17 @@ class Safeguards(Struct, frozen=True, array_like=True):
         return made_under.safe_errors or not self.safe_errors
 
 
+class Release(Struct, frozen=True, array_like=True):
+    """The first result that left the site from one base, counted or not.
+
+    Its random numbers are spent. Any other task from that base must draw new ones, or the
+    difference of the two results would cancel the noise that protects them.
+    """
+
+    base: TaskId | None
+    fingerprint: str
+
+
 class Holding(Struct):
     """What a site keeps of a run."""
 
@@ -51,6 +62,11 @@ class Holding(Struct):
     bytes_sent: int = 0
     attributes_sent: dict[str, str] = {}
     made_under: Safeguards | None = None  # of `result`
+    releases: list[Release] = []  # from the bases that the site still holds
+    seed: bytes = b""  # as in `OwnState`; it outlives the states that no join counted
+
+    def released_from(self, base: TaskId | None) -> str | None:
+        return next((each.fingerprint for each in self.releases if each.base == base), None)
 
     def files(self) -> dict[str, Blob]:
         if self.settled:
@@ -82,6 +98,7 @@ class StartWorker:
 @dataclass(slots=True)
 class RunTask:
     task: Task
+    released: str | None
 
 
 @dataclass(slots=True)
@@ -204,6 +221,9 @@ class EnvoyCore:
         task, holding = self.task.id, self.holdings[self.task.id.run]
         self.worker, self._worker_at, self._fetched = "idle", task, False
         holding.states.append((task, done.own))
+        holding.seed = done.own.seed
+        if holding.released_from(self.task.base) is None:
+            holding.releases = [Release(self.task.base, done.fingerprint)]
         holding.results_sent += 1
         holding.bytes_sent += sum(b.size for b in (done.state.skeleton, *done.state.buffers))
         holding.attributes_sent |= done.attributes
@@ -216,6 +236,10 @@ class EnvoyCore:
             self._report(failed)
         elif phase == "preparing":
             self._early_failure = failed  # the next task is told; an idle worker lost nothing
+
+    def retire_worker(self) -> None:
+        """End an idle worker, so that the next task starts a new one from the saved state."""
+        self._stop_worker()
 
     def not_kept(self, failed: Failed, run: str) -> bool:
         """The run's held result could not be stored or read, so it must not count.
@@ -284,6 +308,9 @@ class EnvoyCore:
             )
             self._report(Failed("storage", task.step, text))
             return
+        if len(holding.states) > len(base) and not holding.releases:
+            # Storage format 1 did not note which task a result came from, so none is its equal.
+            holding.releases = [Release(task.base, "unknown")]
         holding.states = base
         if self._early_failure:
             self._report(self._early_failure)
@@ -295,7 +322,8 @@ class EnvoyCore:
     def _run_when_ready(self) -> None:
         if self.task and self._fetched and self.worker == "idle":
             self.worker = "busy"
-            self._out.append(RunTask(self.task))
+            released = self.holdings[self.task.id.run].released_from(self.task.base)
+            self._out.append(RunTask(self.task, released))
 
     def _start_worker(self, own: OwnState | None, at: TaskId | None) -> None:
         self._stop_worker()

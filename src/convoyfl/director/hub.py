@@ -165,6 +165,8 @@ class Hub:
     # The Aggregators
 
     def _drive(self, state: RunState, job: Advance) -> None:
+        if crashpoints.RESTARTS_WORKERS:
+            self._dismiss(state)
         if worker := self._workers.get(state.id):
             worker.send(job)
         else:

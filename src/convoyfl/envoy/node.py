@@ -90,9 +90,9 @@ class Envoy:
     def _act(self) -> None:
         for command in self.core.take_commands():
             match command:
-                case core.RunTask(task):
+                case core.RunTask(task, released):
                     assert self._worker
-                    self._worker.send(Work(task))
+                    self._worker.send(Work(task, released))
                 case core.FetchTask(holding, task):
                     self._fetch(holding, task)
                 case core.Keep(holding):
@@ -232,6 +232,7 @@ class Envoy:
             own,
             safe_errors=self._safeguards.safe_errors,
             site_rule=self._safeguards.types,
+            seed=self.core.holdings[run].seed,
         )
         self._supervisor = self._turns.add(partial(self._supervise, setup))
 
@@ -255,6 +256,8 @@ class Envoy:
                         if self.observer:
                             self.observer(reply)
                         self.core.worker_finished(reply)
+                        if crashpoints.RESTARTS_WORKERS:
+                            self.core.retire_worker()
                     elif isinstance(reply, Ready):
                         self.core.worker_ready()
                     elif isinstance(reply, Failed):

@@ -54,6 +54,12 @@ async def supervised(
             await _outlast(asyncio.ensure_future(worker.end()))
 
 
+def _hash_seed() -> str:
+    """Fixed, so that sets of text have one order on every node and after every restart."""
+    chosen = os.environ.get("PYTHONHASHSEED", "")
+    return chosen if chosen.isdecimal() else "0"
+
+
 async def _outlast(task: asyncio.Future[None]) -> None:
     """Wait for the task's end even if cancelled meanwhile, or processes could be left behind."""
     cancelled = None
@@ -168,7 +174,11 @@ class Worker(asyncio.Protocol):
             os.ftruncate(page, jobs.PULSE_BYTES)
             pulse = resources.enter_context(mmap.mmap(page, jobs.PULSE_BYTES))
             passed = their_channel.fileno(), their_lifeline.fileno(), page, self._stack
-            environment = {"TMPDIR": str(self._scratch), leftovers.MARK: self._scratch.name}
+            environment = {
+                "TMPDIR": str(self._scratch),
+                leftovers.MARK: self._scratch.name,
+                "PYTHONHASHSEED": _hash_seed(),
+            }
             self._keeper = subprocess.Popen(
                 [place.python, "-P", "-m", "convoyfl.worker", *map(str, passed)],
                 stdin=subprocess.DEVNULL,
