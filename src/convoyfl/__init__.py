@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from convoyfl.policy import PercentagePolicy as PercentagePolicy
     from convoyfl.policy import Policy as Policy
     from convoyfl.policy import WaitForAllPolicy as WaitForAllPolicy
+    from convoyfl.recovery.rebuilding import rebuilt as rebuilt
     from convoyfl.runtime.federated import FederatedRuntime as FederatedRuntime
     from convoyfl.runtime.handle import Run as Run
     from convoyfl.runtime.local import LocalRuntime as LocalRuntime
@@ -37,6 +38,7 @@ _HOMES = {
     "flow.spec": ["FLSpec"],
     "flow.steps": ["aggregator", "collaborator"],
     "policy": ["CutoffTimePolicy", "PercentagePolicy", "Policy", "WaitForAllPolicy"],
+    "recovery.rebuilding": ["rebuilt"],
     "runtime.federated": ["FederatedRuntime"],
     "runtime.handle": ["Run"],
     "runtime.local": ["LocalRuntime"],

@@ -72,18 +72,23 @@ class Packer:
         self.blobs.append(self._shelf.put(memoryview(group)))
 
 
-_read_skeleton = msgspec.msgpack.Decoder(tuple[list[Place], Any]).decode
+_read_skeleton = msgspec.msgpack.Decoder(tuple[list[Place], msgspec.Raw]).decode
 
 
 def unpack(
-    packed: Packed, shelf: Shelf, first: Path | None = None
+    packed: Packed, shelf: Shelf, first: Path | None = None, content: Any = None
 ) -> tuple[Any, Callable[[int], Bytes]]:
-    """The graph's tree, and a function that hands out each of its buffers once."""
+    """The graph's tree, and a function that hands out each of its buffers once.
+
+    `content` is a hasher for what the graph says, however its buffers were gathered into blobs.
+    """
     skeleton = shelf.get(packed.skeleton, first).data
     body: bytes | memoryview = skeleton[1:]
     if bytes(skeleton[:1]) == b"z":
         body = zlib.decompressobj().decompress(body, limits.SKELETON_BYTES)
     places, tree = _read_skeleton(body)
+    if content:
+        content.update(tree)
     _check_places(places, packed.buffers)
     unclaimed = dict(enumerate(places))
     loaded: dict[int, Bytes] = {}
@@ -95,9 +100,14 @@ def unpack(
         data = loaded[index][offset : offset + size]
         if size < OWN_FILE and first is None:  # a join's inputs stay unread until it uses them
             shelf.seen_before(data)
+        if content:
+            is_blob = size >= OWN_FILE
+            content.update(
+                (packed.buffers[index].digest if is_blob else shelf.digest(data)).encode()
+            )
         return data if data.flags.writeable else data.copy()
 
-    return tree, buffer
+    return msgspec.msgpack.decode(tree), buffer
 
 
 def _check_places(places: list[Place], blobs: Sequence[Blob]) -> None:

@@ -19,7 +19,11 @@ from convoyfl.messages import Packed
 
 @nodes.without_collector()
 def load(
-    packed: Packed, shelf: Shelf, vocabulary: Vocabulary, first: Path | None = None
+    packed: Packed,
+    shelf: Shelf,
+    vocabulary: Vocabulary,
+    first: Path | None = None,
+    content: Any = None,
 ) -> dict[str, Any]:
     """Decode what `pack` made, looking for files in `first` and then on the shelf.
 
@@ -27,7 +31,7 @@ def load(
     for anything outside the vocabulary or make no sense.
     """
     try:
-        tree, buffer = unpack(packed, shelf, first)
+        tree, buffer = unpack(packed, shelf, first, content)
         return Decoder(buffer, vocabulary).attributes(tree)
     except (Refused, StorageError):
         raise

@@ -1,4 +1,4 @@
-"""The random generators of a process, and those inside its private attributes."""
+"""The random generators that a whole process shares."""
 
 import random
 import struct
@@ -39,33 +39,3 @@ def restore(states: dict[str, Any]) -> None:
             torch.manual_seed(states["torch_seed"])
         for device, state in enumerate(states.get("cuda", [])[: torch.cuda.device_count()]):
             torch.cuda.set_rng_state(torch.from_numpy(state.copy()), device)
-
-
-def before_callable() -> dict[str, Any]:
-    np.random.get_state()  # loads NumPy's generator, in case the callable is the first to use it
-    return capture()
-
-
-def after_callable(birth: dict[str, Any]) -> None:
-    """If the callable itself imported torch, its seed stands in for the state that it saw."""
-    if "torch" not in birth and "torch" in sys.modules:
-        birth.setdefault("torch_seed", sys.modules["torch"].initial_seed())
-
-
-def is_generator(value: Any) -> bool:
-    kind = type(value)
-    if kind.__module__.startswith("numpy.random"):
-        return isinstance(value, np.random.RandomState | np.random.Generator)
-    return kind is random.Random or (kind.__module__, kind.__name__) == ("torch._C", "Generator")
-
-
-def copy_into(generator: Any, saved: Any) -> None:
-    """In place, since a loader or a sampler holds on to this very object."""
-    if isinstance(generator, random.Random):
-        generator.setstate(saved.getstate())
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = saved.bit_generator.state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(saved.get_state(legacy=False))
-    else:
-        generator.set_state(saved.get_state())

@@ -1,4 +1,4 @@
-"""The codec for a node's own state, which never leaves it and so may hold anything.
+"""The codec for copies that stay on their machine, and so may hold anything.
 
 It also keeps what the wire drops: gradients, and memory that arrays or tensors share.
 """
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from convoyfl.codec import arrays, nodes
 from convoyfl.codec.decoder import Decoder
-from convoyfl.codec.encoder import Encoder, Sink
+from convoyfl.codec.encoder import Encoder
 from convoyfl.codec.nodes import Recipe
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.shelf import Bytes
@@ -25,34 +25,6 @@ Key = tuple[str, int, str]  # a private attribute, a position in it, and the typ
 
 
 class LocalEncoder(Encoder):
-    """`rebuilt` gives, by id, the objects that the private-attribute callable will make again."""
-
-    def __init__(
-        self, sink: Sink, vocabulary: Vocabulary, rebuilt: dict[int, Key], careful: bool = False
-    ) -> None:
-        super().__init__(sink, vocabulary, careful=careful)
-        self._rebuilt = rebuilt
-        self._is_public = False
-
-    def flow_attributes(self, values: dict[str, Any]) -> list[Any]:
-        encoded = []
-        for name, value in values.items():
-            self._is_public = not name.startswith("_")
-            encoded += self.attributes({name: value})[1]
-        self._is_public = False
-        return [list(values), encoded]
-
-    def forget_rebuilt(self) -> None:
-        for key in self._rebuilt.keys() & self._numbers.keys():
-            del self._numbers[key]
-        self._rebuilt = {}
-
-    def node(self, value: Any, depth: int) -> Any:
-        if id(value) in self._rebuilt:
-            self.remember(value)
-            return [nodes.LOCAL, *self._rebuilt[id(value)]]
-        return super().node(value, depth)
-
     def array(self, value: NDArray[Any], depth: int) -> Any:
         base = value.base
         # A base of another dtype is only the buffer that the array was decoded from.
@@ -66,7 +38,7 @@ class LocalEncoder(Encoder):
         if type(value).__module__.startswith("torch"):
             from convoyfl.codec import local_tensors
 
-            if recipe := local_tensors.recipe_for(value, self._is_public):
+            if recipe := local_tensors.recipe_for(value):
                 return recipe
         if type(value).__name__ == "MaskedArray":  # here with the values under its mask
             return Recipe(arrays.make_masked, (value.data, value.mask, value.fill_value))

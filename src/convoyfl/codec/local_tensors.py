@@ -12,15 +12,13 @@ from convoyfl.codec.refusal import Refused
 from convoyfl.errors import StorageError
 
 
-def recipe_for(value: Any, is_public: bool) -> Recipe | None:
+def recipe_for(value: Any) -> Recipe | None:
     if type(value) is torch.UntypedStorage:
         whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
         return Recipe(make_storage, (tensors.raw_bytes(whole), str(value.device)))
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return None
-    if value.grad_fn and is_public and value.dim() == 0:
-        return Recipe(make_kept_loss, (value.detach(),))
-    if _has_live_graph(value):
+    if has_live_graph(value):
         raise Refused(value, "is a tensor with a live autograd graph, which cannot be saved.")
     if value.layout is not torch.strided or value.is_quantized or value.is_meta or value.is_nested:
         return None
@@ -44,7 +42,7 @@ def recipe_for(value: Any, is_public: bool) -> Recipe | None:
     return Recipe(make_view, (*view, grad, hooks, *flags), vars(value) or None)
 
 
-def _has_live_graph(tensor: Any) -> bool:
+def has_live_graph(tensor: Any) -> bool:
     """Whether `backward` could still be called: it frees the graph's saved tensors when it is."""
     found, seen = [tensor.grad_fn] if tensor.grad_fn else [], set[Any]()
     for function in found:

@@ -56,7 +56,7 @@ def _is_leaf_type(kind: type) -> bool:
 
 
 @per_type
-def _slots(kind: type) -> list[types.MemberDescriptorType]:
+def slots_of(kind: type) -> list[types.MemberDescriptorType]:
     members = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
     return [m for each in members for m in each if isinstance(m, types.MemberDescriptorType)]
 
@@ -69,7 +69,7 @@ def parts_of(value: Any) -> Iterable[Any]:
         return value.flat if value.dtype == object else ()
     if _is_leaf_type(kind):
         return ()
-    parts = [getattr(value, slot.__name__, None) for slot in _slots(kind)]
+    parts = [getattr(value, slot.__name__, None) for slot in slots_of(kind)]
     if isinstance(value, dict | types.MappingProxyType):
         parts += [*value, *value.values()]
     elif isinstance(value, _SEQUENCES):

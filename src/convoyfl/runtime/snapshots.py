@@ -38,7 +38,7 @@ class Snapshots:
         def encode() -> Packed:
             packer = Packer(self._shelf)
             kept = {name: value for name, value in attributes.items() if name not in uncopied}
-            encoder = LocalEncoder(packer, self.vocabulary, {}, careful=True)
+            encoder = LocalEncoder(packer, self.vocabulary, careful=True)
             return packer.finish(encoder.attributes(kept))
 
         try:

@@ -2,16 +2,16 @@
 
 import time
 
-from msgspec.structs import replace
-
+from convoyfl.codec.decoder import load
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.flow.sides import SiteSide
 from convoyfl.flow.transitions import filtered_out
 from convoyfl.jobs import (
     Setup,
     TaskDone,
+    Work,
 )
-from convoyfl.messages import Task
+from convoyfl.messages import Task, encode, new_hash
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.role import Role
 
@@ -21,11 +21,12 @@ class CollaboratorRole(Role):
         super().__init__(setup, pulse)
         self._flow.input = setup.site or ""
         self._side = SiteSide(self._flow, self._own.private, pulse.enter)
-        self._source = setup.experiment.bundle.source_hash
 
-    def work(self, task: Task) -> TaskDone:
-        side = self._side
-        self._receive(task)
+    def work(self, job: Work) -> TaskDone:
+        side, task = self._side, job.task
+        fingerprint = self._receive(task)
+        if job.released not in (None, fingerprint):
+            self._own.reseed(fingerprint.encode())
         started = time.monotonic()
         join = side.run(task.step)
         seconds = time.monotonic() - started
@@ -33,12 +34,16 @@ class CollaboratorRole(Role):
         self._guard.protect(side.private)
         public = side.public()
         state = self._pack(public, self._guard)
-        own = replace(self._own.save(vars(self._flow), []), source=self._source)
+        own = self._own.save(vars(self._flow), [])
         attributes = {name: dotted(type(value)) for name, value in public.items()}
-        return TaskDone(join, state, own, side.take_metrics(), seconds, attributes)
+        metrics = side.take_metrics()
+        return TaskDone(join, state, own, metrics, seconds, attributes, fingerprint=fingerprint)
 
-    def _receive(self, task: Task) -> None:
-        sent = self._load(task.state)
+    def _receive(self, task: Task) -> str:
+        """Lay the task's attributes over the site's. Returns the task's fingerprint."""
+        code = self._setup.experiment.site_code
+        content = new_hash(encode((code, self._own.build, task.step, task.filter)))
+        sent = load(task.state, self._shelf, self._vocabulary, content=content)
         self._own.require_whole(
             lambda name: name in sent or bool(filtered_out([name], task.filter))
         )
@@ -46,3 +51,4 @@ class CollaboratorRole(Role):
             vars(self._flow).update(self._load(task.seed))
         self._side.receive(sent, task.filter)
         self._shelf.settle()
+        return content.hexdigest()

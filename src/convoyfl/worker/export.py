@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 import msgspec
@@ -17,23 +18,35 @@ from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.codec.shelf import Shelf
 from convoyfl.errors import StorageError
 from convoyfl.messages import Bundle, OwnState
+from convoyfl.recovery.keeper import saved_private_attributes
 from convoyfl.store.folder import write_private
-from convoyfl.worker.own_state import BIRTH, PRIVATE, read_parts
 
 
 def export(bundle: Bundle, own: OwnState, blobs: Path, out: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         install(bundle, Path(folder))
         sys.path += [*own.import_path, os.getcwd()]
-        # Data sets, loaders and handles were never saved, so None stands in their place.
-        read = read_parts(own, Shelf(blobs, at_node=False), vocabulary_of(bundle), lambda key: None)
-        read(BIRTH)
-        attributes = read(PRIVATE)
+        attributes = saved_private_attributes(
+            own, Shelf(blobs, at_node=False), vocabulary_of(bundle)
+        )
         finder = ModuleFinder()
         for name, module in list(sys.modules.items()):
             if name != "__main__" and finder.is_own(name):
                 cloudpickle.register_pickle_by_value(module)
-        write_private(out, cloudpickle.dumps(attributes))
+        write_private(out, cloudpickle.dumps({k: _portable(k, v) for k, v in attributes.items()}))
+
+
+def _portable(name: str, value: Any) -> Any:
+    """Some objects that a restart can patch refuse to be pickled, such as a parametrized module."""
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            cloudpickle.dump(value, nowhere)
+    except Exception as error:
+        has_state = callable(getattr(value, "state_dict", None))
+        instead = "its state_dict()" if has_state else "None"
+        print(f"self.{name} cannot be pickled ({error}), so {instead} stands in its place.")
+        return value.state_dict() if has_state else None
+    return value
 
 
 if __name__ == "__main__":

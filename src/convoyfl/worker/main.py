@@ -59,7 +59,7 @@ def serve(channel_descriptor: int, pulse_descriptor: int, stack_descriptor: int)
             if isinstance(role, AggregatorRole) and isinstance(job, Advance):
                 reply: jobs.StepDone | jobs.TaskDone = role.advance(job)
             elif isinstance(role, CollaboratorRole) and isinstance(job, jobs.Work):
-                reply = role.work(job.task)
+                reply = role.work(job)
             pulse.enter(None)
             reply.notices = list(role.news(reply.own))
             channel.send(reply)

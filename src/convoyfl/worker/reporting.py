@@ -13,16 +13,19 @@ from convoyfl.codec.refusal import Refused
 from convoyfl.codec.walk import has_base
 from convoyfl.errors import ConvoyError, Kind, StorageError
 from convoyfl.jobs import Failed, Setup
+from convoyfl.messages import Bundle
 from convoyfl.text import bounded, printable
 
 _PACKAGE = str(Path(__file__).parent.parent)
-_OUR_LOOP = tuple(f"{_PACKAGE}/{part}" for part in ("worker", "flow", "bundle", "codec", "loading"))
+_OUR_LOOP = tuple(
+    f"{_PACKAGE}/{part}" for part in ("worker", "flow", "bundle", "codec", "recovery", "loading")
+)
 _LONGEST_CHAIN = 30
 _ONLY_SOURCE_TRAVELS = (
     "The flow's top level opens a file, but only source travels to the nodes. Read it under "
     '`if __name__ == "__main__":`, and its plain data is sent.'
 )
-_QUOTED = re.compile(r"""(?<= )(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
+_QUOTED = re.compile(r"""(?<=[ \[])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 
 # Python's own wordings. Each group must be a word of the flow's source.
 _NAMES_ONLY = [
@@ -58,10 +61,9 @@ def failure_from(error: BaseException, setup: Setup, step: str | None) -> Failed
         kind = "storage"
     text = full = bundle.with_cells(_Formatter(None, "").text(error, kind))
     if setup.safe_errors:
-        source = "\n".join(module.source for module in bundle.modules)
         command = f"convoy envoy errors DIR --run {shlex.quote(setup.run)}"
         withheld = f"[the message is kept at {setup.site}; its operator can run `{command}`]"
-        formatter = _Formatter({*re.findall(r"\w+", source), *bundle.needs}, withheld)
+        formatter = _Formatter(source_words(bundle), withheld)
         text = bundle.with_cells(formatter.text(error, kind))
     if isinstance(error, FileNotFoundError) and _is_at_top_level(error):
         text = f"{_ONLY_SOURCE_TRAVELS}\n{text}"
@@ -70,6 +72,16 @@ def failure_from(error: BaseException, setup: Setup, step: str | None) -> Failed
     retry = kind == "exception" and has_base(type(error), *setup.experiment.rules.retry_on)
     origin = error.site if isinstance(error, BadInput) else None
     return Failed(kind, step, bounded(printable(text)), retry, bounded(printable(full)), origin)
+
+
+def source_words(bundle: Bundle) -> set[str]:
+    """What the run's owner knows already, so that a site gives nothing away by saying it."""
+    source = "\n".join(module.source for module in bundle.modules)
+    return {*re.findall(r"\w+", source), *bundle.needs}
+
+
+def without_quoted(text: str, public_words: set[str]) -> str:
+    return _QUOTED.sub(lambda found: found[0] if found[0][1:-1] in public_words else "'...'", text)
 
 
 def _is_at_top_level(error: BaseException) -> bool:
@@ -126,9 +138,7 @@ class _Formatter:
         if self._words is None or not message:
             return message
         if _is_ours(error):  # a quoted name, as from include=, may have been made from data
-            shown = _QUOTED.sub(
-                lambda m: m[0] if m[0][1:-1] in (self._words or ()) else "'...'", message
-            )
+            shown = without_quoted(message, self._words)
             return shown if shown == message else f"{shown} {self._withheld}"
         for kind, pattern in _NAMES_ONLY:
             if isinstance(error, kind) and (match := pattern.fullmatch(message)):

@@ -1,7 +1,7 @@
 """What the Aggregator and the Collaborator share: the flow, its codec and their own state."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.shelf import Shelf
 from convoyfl.errors import AGGREGATOR
-from convoyfl.flow.spec import RuntimeView, blank
+from convoyfl.flow.spec import FLSpec, RuntimeView, blank
 from convoyfl.jobs import (
     Setup,
 )
 from convoyfl.messages import OwnState, Packed
-from convoyfl.worker.own_state import OwnStateKeeper
+from convoyfl.recovery.keeper import OwnStateKeeper, Terms
 from convoyfl.worker.pulse import Pulse
+from convoyfl.worker.reporting import source_words, without_quoted
 from convoyfl.worker.sources import participant_from
 
 _SITE_COPIES = 1024 * limits.MIB
@@ -31,16 +32,18 @@ class Role:
         self._pulse = pulse
         self._shelf = Shelf(Path(setup.blobs), copy_up_to=_SITE_COPIES if setup.site else 0)
         self._vocabulary = vocabulary_of(bundle)
-        self._class = install(bundle, Path(os.environ["TMPDIR"], "source"))
         self._runtime = RuntimeView(experiment.sites)
         self._guard = Guard([setup.site_rule, experiment.type_rule], bundle.main)
-        participant = participant_from(setup.private, setup.site or AGGREGATOR, bundle)
-        self._own = OwnStateKeeper(
-            participant.load_private_attributes, setup.own, self._shelf, self._vocabulary
-        )
-        self._flow = blank(self._class, self._runtime, self._own.attributes)
-        self._own.attributes = {}
+        self._own = OwnStateKeeper(self._import, self._shelf, self._vocabulary, _terms(setup))
+        self._flow: FLSpec = self._own.flow
+        self._class = type(self._flow)
         self._told_unsaved: set[str] = set()
+
+    def _import(self) -> tuple[FLSpec, Callable[[], dict[str, Any]]]:
+        setup, bundle = self._setup, self._setup.experiment.bundle
+        flow_class = install(bundle, Path(os.environ["TMPDIR"], "source"))
+        participant = participant_from(setup.private, setup.site or AGGREGATOR, bundle)
+        return blank(flow_class, self._runtime, {}), participant.load_private_attributes
 
     def notices(self) -> list[str]:
         node = self._setup.site or "the aggregator"
@@ -55,16 +58,28 @@ class Role:
         """Says, once, what a restart would miss, while there is still time to change the flow."""
         for name in own.unsaved.keys() - self._told_unsaved:
             self._told_unsaved.add(name)
-            shown = (
-                name
-                if any(name in m.source for m in self._setup.experiment.bundle.modules)
-                else "..."
-            )
+            words = source_words(self._setup.experiment.bundle)
+            shown = own.unsaved[name]
+            if self._setup.safe_errors:
+                shown = without_quoted(shown, words)
             node = self._setup.site or "the aggregator"
-            yield f"A restart of {node} would fail just now: self.{shown} {own.unsaved[name]}"
+            yield f"A restart of {node} would fail just now: {shown}"
 
     def _load(self, packed: Packed, first: Path | None = None) -> dict[str, Any]:
         return load(packed, self._shelf, self._vocabulary, first)
 
     def _pack(self, values: dict[str, Any], guard: Guard) -> Packed:
         return pack(values, self._shelf, self._vocabulary, guard)
+
+
+def _terms(setup: Setup) -> Terms:
+    node = "envoy" if setup.site else "director"
+    return Terms(
+        setup.own,
+        Path.cwd(),
+        Path(setup.blobs).parent / "first-files",
+        setup.experiment.bundle.source_hash,
+        setup.seed,
+        setup.accepts_new_data,
+        f"convoy {node} accept DIR {setup.run}",
+    )

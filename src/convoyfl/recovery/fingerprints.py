@@ -1,0 +1,89 @@
+"""Sums up a build, root by root, so that another process can tell whether it built the same.
+
+Some values differ between any two processes and say nothing about the data: addresses, readings
+of a clock, the worker's temporary folder, and the names that libraries make of those. They are
+left out. Clock readings are then saved and put back, and addresses follow their objects.
+"""
+
+import marshal
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Container
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+if TYPE_CHECKING:
+    from convoyfl.recovery.first_build import Node
+
+_AN_ADDRESS = id(object())
+_LOWEST_ADDRESS, _HIGHEST_ADDRESS = _AN_ADDRESS // 2, _AN_ADDRESS * 2
+
+_STARTED, _STARTED_MONOTONIC = time.time() - 1, time.monotonic() - 1
+_NAMES_A_TIME = re.compile(r"time|start|began|clock|stamp|since|last|created|_at$|^_?(t0|tic)$")
+_MADE_UP = re.compile(
+    r"(?<!\d)\d{14,15}(?!\d)|0x[0-9a-f]{9,12}"  # addresses
+    r"|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # UUIDs
+    r"|\d\d[-_:]\d\d[-_:]\d\d|\d{8}[-_T]\d{6}"  # times of day
+)
+
+
+def is_address(value: object) -> bool:
+    """Whether it could be what `id` returned."""
+    return type(value) is int and _LOWEST_ADDRESS < value < _HIGHEST_ADDRESS and not value % 8
+
+
+def is_clock_reading(name: object, value: Any) -> bool:
+    """Whether it is a time since this process began. A monotonic one looks like any number."""
+    if type(value) is datetime:
+        value = value.timestamp() if value.year > 2000 else 0
+    if type(value) not in (float, int):
+        return False
+    if value >= _STARTED:
+        return bool(value <= time.time() + 1)
+    return bool(
+        _STARTED_MONOTONIC <= value <= time.monotonic()
+        and type(value) is float
+        and _NAMES_A_TIME.search(str(name))
+    )
+
+
+class Fingerprints:
+    """A root's fingerprint is the sum of its nodes', so their order does not matter."""
+
+    def __init__(self) -> None:
+        self.by_root: dict[str, int] = defaultdict(int)
+        self._with_addresses: list[tuple[str, Node, list[Any]]] = []
+        self._scratch = os.path.basename(os.environ.get("TMPDIR", "")).encode()
+
+    def add(self, root: str, node: "Node", tokens: list[Any]) -> None:
+        if node.in_library:
+            tokens = [_MADE_UP.sub("", each) if type(each) is str else each for each in tokens]
+        if int in map(type, tokens) and any(map(is_address, tokens)):
+            self._with_addresses.append((root, node, tokens))
+        else:
+            self._add(root, node.key, tokens)
+
+    def finish(self, known: Container[int]) -> None:
+        """Call after a walk, when `known` has the address of every object that it found."""
+        for root, node, tokens in self._with_addresses:
+            steady = [
+                None if is_address(each) and (node.in_library or each in known) else each
+                for each in tokens
+            ]
+            self._add(root, node.key, steady)
+        self._with_addresses = []
+
+    def _add(self, root: str, key: int, tokens: list[Any]) -> None:
+        # Version 2 is the last that does not note which equal values are one object.
+        data = marshal.dumps(tokens, 2)
+        if len(self._scratch) > 16:
+            data = data.replace(self._scratch, b"")
+        self.by_root[root] = (self.by_root[root] + xxhash.xxh3_64_intdigest(data, key)) % 2**64
+
+
+def of_area(key: int, digest: Any) -> int:
+    return xxhash.xxh3_64_intdigest(marshal.dumps(digest, 2), key)

@@ -1,0 +1,292 @@
+"""Numbers every object that the imports and the callable have made.
+
+The walk starts at the **roots**: the private attributes, and the globals of the user's modules.
+Each object becomes a `Node`, whose `key` is a hash of the shortest path to it. Another build, even
+from edited code or other data, thus gives the same key to the object in the same place.
+"""
+
+import marshal
+import types
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from convoyfl.codec.code import functions_in, nested_code
+from convoyfl.recovery import memory, paths
+from convoyfl.recovery.fingerprints import Fingerprints, is_address, is_clock_reading, of_area
+from convoyfl.recovery.kinds import Kinds, code, containers, files, handles, objects
+from convoyfl.recovery.kinds.arrays import OverMemory
+from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Namespace, Unsavable, pairs
+
+PRIVATE = "self"  # the start of the private attributes' roots, as in "self.rows"
+
+
+class Node:
+    """An object of the first build, as it was then."""
+
+    __slots__ = (
+        *("first_keys", "held", "holders", "in_library", "is_changed", "is_gone", "key", "kind"),
+        *("label", "leads_to_change", "parent", "root", "signature", "untouched", "value"),
+    )
+
+    def __init__(
+        self, value: Any, kind: Kind, root: str, parent: "Node | None", label: Label
+    ) -> None:
+        self.value = value
+        self.kind = kind
+        self.root = root
+        self.parent = parent
+        self.label = label
+        self.key: int = _hash(label, parent.key if parent else 0)
+        self.holders: list[Node] | None = None  # beside the parent
+        self.held: Sequence[Any] = ()
+        self.signature: object = None
+        self.in_library: bool = parent.in_library if parent else False
+        self.is_changed = False  # and so saved after every task from then on
+        self.is_gone = False
+        self.leads_to_change = False
+        # Once a namespace has changed: the keys that it began with, and the entries still as then.
+        self.first_keys: Sequence[Any] = ()
+        self.untouched: dict[Any, Any] = {}
+
+    def let_go(self) -> None:
+        """Others may still name it as their parent, but must not keep its objects alive."""
+        self.is_gone = True
+        self.value = None
+        self.held = self.first_keys = ()
+        self.untouched = {}
+
+    def all_holders(self) -> list["Node"]:
+        return [*filter(None, [self.parent]), *(self.holders or ())]
+
+    def path(self, further: Sequence[tuple[Kind, Label]] = ()) -> str:
+        steps, node = [], self
+        while node.parent and node.parent.parent:
+            steps.append((node.parent.kind, node.label))
+            node = node.parent
+        return self.root + paths.spell([*reversed(steps), *further])
+
+
+class Area:
+    """A region of the first build's memory, with the arrays and tensors over it."""
+
+    def __init__(self, region: memory.Region, members: list[Node], digest: object) -> None:
+        self.region = region
+        self.members = members
+        self.digest = digest
+        self.key = _hash("memory", members[0].key)
+        self.root = members[0].root
+        self.is_changed = False
+        self.is_gone = False
+
+    @property
+    def is_saved(self) -> bool:
+        return self.is_changed and not self.is_gone
+
+    def is_read_by(self, member: Node) -> bool:
+        """Whether one of its members is still in use, and still lies here."""
+        if member.is_gone or not isinstance(member.kind, OverMemory):
+            return False
+        return self.region.start <= member.kind.span(member.value).start <= self.region.end
+
+    @property
+    def is_frozen(self) -> bool:
+        """Read-only arrays are not hashed again, nor is a huge mapped file, which keeps itself."""
+        owners = [span.owner for span in self.region.spans]
+        return _huge_file(self.region) is not None or all(
+            isinstance(owner, np.ndarray) and not owner.flags.writeable for owner in owners
+        )
+
+
+class FirstBuild:
+    def __init__(self, kinds: Kinds, digest: Callable[[memory.Bytes], str]) -> None:
+        self.kinds = kinds
+        self.digest = digest
+        self.nodes: dict[int, Node] = {}  # by the id of their objects
+        self.areas: list[Area] = []
+        self.files: list[Node] = []
+        self.roots: set[str] = set()
+        self.doubts: list[tuple[Node, Unsavable]] = []
+        self.fingerprints = Fingerprints()
+        # What the build could not make alike again, and so is saved as if a step had changed it.
+        self.unsteady: list[tuple[Node, Sequence[Any]]] = []
+        self._unused_roots: set[str] = set()
+
+    def add_private(self, private: dict[str, Any]) -> list[Node]:
+        """Returns the new nodes, the first of which is that of the dict itself."""
+        return self._walk([self._top(private, containers.DICT, PRIVATE)], enters_code=False)
+
+    def add_modules(self, modules: dict[str, types.ModuleType]) -> list[Node]:
+        """`modules` has each under the name with which its roots are to start."""
+        tops = [self._top(modules[name], code.MODULE, name) for name in sorted(modules)]
+        words = _words_in_functions(modules.values())
+        self._unused_roots |= {
+            f"{top.root}.{name}"
+            for top in tops
+            for name, value in code.MODULE.entries(top.value).items()
+            if name not in words and not isinstance(value, type | types.FunctionType)
+        }
+        return self._walk(tops, enters_code=True)
+
+    def is_checked(self, root: str) -> bool:
+        """A global that no function names only served the top level, so it need not be alike."""
+        return root not in self._unused_roots
+
+    def sums(self, is_saved: Callable[[Area], bool] = lambda area: False) -> dict[str, int]:
+        """Each root's fingerprint. Memory that a restart overwrites need not be built alike."""
+        sums = dict(self.fingerprints.by_root)
+        for area in self.areas:
+            if not is_saved(area):
+                sums[area.root] = (sums[area.root] + of_area(area.key, area.digest)) % 2**64
+        return {root: each for root, each in sums.items() if self.is_checked(root)}
+
+    def _top(self, value: Any, kind: Kind, name: str) -> Node:
+        node = self.nodes[id(value)] = Node(value, kind, name, None, name)
+        return node
+
+    def _walk(self, queue: list[Node], enters_code: bool) -> list[Node]:
+        """Breadth first, so that paths are short. What unused globals alone hold comes last."""
+        found: list[Node] = []
+        postponed: list[Node] = []
+        for batch in (queue, postponed):
+            for node in batch:
+                if batch is queue and not self.is_checked(node.root):
+                    postponed.append(node)
+                else:
+                    self._look_into(node, batch, enters_code)
+                    found.append(node)
+        self.fingerprints.finish(self.nodes)
+        self._add_areas([node for node in found if isinstance(node.kind, OverMemory)])
+        return found
+
+    def _look_into(self, node: Node, queue: list[Node], enters_code: bool) -> None:
+        kind, value = node.kind, node.value
+        try:
+            held = node.held = kind.held(value)
+            node.signature = kind.signature(value)
+            # A seal is slow to take, and serves as both.
+            own = node.signature if kind is objects.SEALED else kind.fingerprint(value)
+            doubt = kind.doubt(value)
+        except Exception:
+            kind = node.kind = handles.OPAQUE
+            held = node.held = ()
+            own, doubt = None, kind.doubt(value)
+        if doubt and self.is_checked(node.root):
+            self.doubts.append((node, doubt))
+        if kind in (files.FILE, files.STREAM):
+            self.files.append(node)
+        if isinstance(kind, objects.Instance):
+            node.in_library = not self.kinds.is_own(type(value).__module__)
+        if issubclass(type(value), set | frozenset):
+            tokens = self._tokens_of_set(node)
+        elif ATOMS.issuperset(map(type, held)):
+            tokens = list(held)
+        else:
+            tokens = [
+                item if type(item) in ATOMS else self._token(node, label, item, queue, enters_code)
+                for label, item in zip(kind.labels(value, held), held, strict=True)
+            ]
+        if isinstance(kind, Namespace):
+            self._leave_out_clock_readings(node, tokens)
+        self._add_fingerprint(node, own, tokens)
+
+    def _token(
+        self, parent: Node, label: Label, item: Any, queue: list[Node], enters_code: bool
+    ) -> object:
+        """What stands for a held object in its holder's fingerprint."""
+        node = self.nodes.get(id(item))
+        if node is None:
+            kind = self.kinds.of(item)
+            if kind.is_constant:
+                return (None if is_clock_reading("", item) else kind.fingerprint(item),)
+            if not enters_code and (place := code.own_name(item, kind)):
+                return (place[1],)  # it belongs to its module, whatever else refers to it
+            if is_address(label):
+                label = (len(queue),)
+            root = parent.root if parent.parent else f"{parent.root}.{label}"
+            node = self.nodes[id(item)] = Node(item, kind, root, parent, label)
+            queue.append(node)
+        elif node.holders is None:
+            node.holders = [parent]
+        else:
+            node.holders.append(parent)
+        return [node.key]
+
+    def _tokens_of_set(self, node: Node) -> list[object]:
+        """Objects lie in a set by their addresses, so no path leads to them again."""
+        tokens = []
+        for item in node.held:
+            kind = None if type(item) in ATOMS else self.kinds.of(item)
+            if is_address(item) or (kind and not kind.is_constant):
+                self.unsteady.append((node, ()))
+                return [len(node.held)]
+            tokens.append(marshal.dumps(kind.fingerprint(item) if kind else item, 2))
+        return [*sorted(tokens)]
+
+    def _leave_out_clock_readings(self, node: Node, tokens: list[Any]) -> None:
+        keys = []
+        for at, (key, item) in enumerate(pairs(node.held), len(tokens) // 2):
+            if is_clock_reading(key, item):
+                tokens[at] = None
+                keys.append(key)
+        if keys:
+            self.unsteady.append((node, keys))
+
+    def _add_fingerprint(self, node: Node, own: object, tokens: list[Any]) -> None:
+        if node.parent is None:  # each of its entries is a root
+            for name, token in pairs(tokens):
+                root = f"{node.root}.{name}"
+                self.roots.add(root)
+                if node.root == PRIVATE or type(token) is not list:
+                    self.fingerprints.add(root, node, [token])
+        elif not (isinstance(node.kind, code.Function) and not any(tokens)):
+            self.fingerprints.add(node.root, node, [node.kind.name, own, *tokens])
+
+    def _add_areas(self, nodes: list[Node]) -> None:
+        spans, order = [], {}
+        for position, node in enumerate(nodes):
+            assert isinstance(node.kind, OverMemory)
+            spans.append(node.kind.span(node.value))
+            order[id(spans[-1])] = position
+        for region in memory.merge(spans):
+            members = [nodes[at] for at in sorted(order[id(span)] for span in region.spans)]
+            if path := _huge_file(region):
+                is_written = any(span.owner.flags.writeable for span in region.spans)
+                digest = region.size if is_written else files.fingerprint_of_file(path)
+            else:
+                digest = self.digest(region.read())
+            self.areas.append(Area(region, members, digest))
+
+
+def _hash(label: Label, seed: int) -> int:
+    return xxhash.xxh3_64_intdigest(marshal.dumps(label, 2), seed)
+
+
+def _huge_file(region: memory.Region) -> str | None:
+    """The file that a region maps, if hashing it after every task would cost too much."""
+    owner = region.spans[0].owner if region.size > files.HASHED_UP_TO else None
+    while isinstance(owner, np.ndarray):
+        if isinstance(owner, np.memmap) and owner.mode != "c":
+            return owner.filename
+        owner = owner.base
+    return None
+
+
+def _words_in_functions(modules: Collection[types.ModuleType]) -> set[str]:
+    """The names, and the texts that `getattr` could make names of."""
+    names = {module.__name__ for module in modules}
+    values = [value for module in modules for value in vars(module).values()]
+    words: set[str] = set()
+    seen: set[int] = set()
+    for value in values:
+        if issubclass(type(value), type):
+            if value.__module__ in names and id(value) not in seen:
+                seen.add(id(value))
+                values += vars(value).values()
+            continue
+        for function in functions_in(value):
+            for each in nested_code(function.__code__):
+                words.update(each.co_names, (text for text in each.co_consts if type(text) is str))
+    return words

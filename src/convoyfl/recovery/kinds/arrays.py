@@ -1,0 +1,90 @@
+"""NumPy's arrays."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from convoyfl.recovery.kinds import objects
+from convoyfl.recovery.kinds.base import Kind, Label
+from convoyfl.recovery.memory import Span, address_of
+
+
+class OverMemory(Kind):
+    """Says how to read some memory. The bytes are watched and saved by region, not here."""
+
+    has_signature = True
+
+    def span(self, value: Any) -> Span:
+        raise NotImplementedError
+
+
+class Array(OverMemory):
+    name = "numpy.ndarray"
+
+    def span(self, value: Any) -> Span:
+        return Span.of(value)
+
+    def held(self, value: Any) -> Sequence[Any]:
+        # A subclass has attributes, such as a masked array's mask. A memmap's only name its file.
+        return () if type(value) in (np.ndarray, np.memmap) else [vars(value)]
+
+    def labels(self, value: Any, held: Sequence[Any]) -> Iterable[Label]:
+        return ["__dict__"] * len(held)
+
+    def signature(self, value: Any) -> object:
+        return value.shape, value.strides, value.dtype, value.flags.writeable
+
+    def fingerprint(self, value: Any) -> object:
+        return value.shape, value.strides, str(value.dtype)
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        span = Span.of(value)
+        kind = None if type(value) in (np.ndarray, np.memmap) else type(value)
+        dtype = value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype
+        offset = 0 if value.flags.forc else address_of(value) - span.start
+        return [span, kind, dtype, offset, value.flags.writeable, *value.shape, *value.strides]
+
+    def filling(self, value: Any) -> Sequence[Any] | None:
+        return self.held(value) or None
+
+    def make(self, *arguments: Any) -> Any:
+        place, kind, dtype, offset, is_writeable, *sizes = arguments
+        shape, strides = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+        layout = (place.array(), offset, strides) if place.size else ()
+        array = np.ndarray.__new__(kind or np.ndarray, shape, dtype, *layout)
+        array.flags.writeable = is_writeable
+        return array
+
+    def fill(self, value: Any, filling: list[Any]) -> None:
+        value.__dict__ = filling[0]
+
+
+class ObjectArray(Kind):
+    name = "array of objects"
+    is_patchable = True
+
+    def held(self, value: Any) -> Sequence[Any]:
+        return list(value.flat)
+
+    def labels(self, value: Any, held: Sequence[Any]) -> Iterable[Label]:
+        return range(len(held))
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        return value.shape  # type: ignore[no-any-return]
+
+    def make(self, *arguments: Any) -> Any:
+        return np.empty(arguments, object)
+
+    def fill(self, value: Any, filling: list[Any]) -> None:
+        value[...] = np.fromiter(filling, object, len(filling)).reshape(value.shape)
+
+
+def choose(value: Any) -> Kind:
+    if not value.dtype.hasobject:
+        return ARRAY
+    return OBJECT_ARRAY if type(value) is np.ndarray and value.dtype == object else objects.SEALED
+
+
+ARRAY = Array()
+OBJECT_ARRAY = ObjectArray()

@@ -1,0 +1,255 @@
+"""What is special about torch. Nothing here imports it before a value of its own turns up."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from convoyfl.codec.walk import has_base
+from convoyfl.recovery.kinds import objects
+from convoyfl.recovery.kinds.arrays import OverMemory
+from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Unsavable, advanced_iterator
+from convoyfl.recovery.memory import Span
+
+
+def _plainly() -> Any:
+    """A context in which a subclass, such as MONAI's, does not intercept what is asked of it."""
+    import torch
+
+    return torch._C.DisableTorchFunction()
+
+
+class Tensor(OverMemory):
+    """Patched in place, since optimizers and C code hold on to these very objects."""
+
+    name = "torch.Tensor"
+    is_patchable = True
+
+    def span(self, value: Any) -> Span:
+        with _plainly():
+            return Span.of(value.untyped_storage())
+
+    def held(self, value: Any) -> Sequence[Any]:
+        with _plainly():
+            if not value.is_leaf:
+                return [type(value), vars(value) or None, None, None, None]
+            hooks = value._backward_hooks, value._post_accumulate_grad_hooks
+            return [type(value), vars(value) or None, value.grad, *hooks]
+
+    def labels(self, value: Any, held: Sequence[Any]) -> Iterable[Label]:
+        return ["__class__", "__dict__", "grad", "_backward_hooks", "_post_accumulate_grad_hooks"]
+
+    def signature(self, value: Any) -> object:
+        with _plainly():
+            return value.data_ptr(), self._layout(value)
+
+    def fingerprint(self, value: Any) -> object:
+        with _plainly():
+            return self._layout(value)
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        return [type(value)]
+
+    def filling(self, value: Any) -> Sequence[Any]:
+        with _plainly():
+            return [Span.of(value.untyped_storage()), *self.held(value), *self._layout(value)]
+
+    def make(self, *arguments: Any) -> Any:
+        import torch
+
+        return torch.Tensor._make_subclass(arguments[0], torch.empty(0))
+
+    def fill(self, value: Any, filling: list[Any]) -> None:
+        import torch
+
+        place, kind, attributes, grad, hooks, later_hooks, *layout = filling
+        dtype, requires_grad, offset, *sizes = layout
+        storage = place.storage()
+        data = torch.empty(0, dtype=getattr(torch, dtype), device=storage.device)
+        data.set_(storage, offset, sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :])
+        with _plainly():
+            value.__class__ = kind
+            value.__dict__ = attributes or {}
+            if value.is_leaf:
+                value.requires_grad_(False)  # or its dtype could not change
+            value.data = data
+            if value.is_leaf:
+                value.requires_grad_(requires_grad)
+                value.grad = grad
+            if hooks is not value._backward_hooks:
+                value._backward_hooks = hooks
+            if later_hooks is not value._post_accumulate_grad_hooks:
+                value._post_accumulate_grad_hooks = later_hooks
+
+    @staticmethod
+    def _layout(value: Any) -> tuple[Any, ...]:
+        dtype = str(value.dtype).removeprefix("torch.")
+        return dtype, value.requires_grad, value.storage_offset(), *value.size(), *value.stride()
+
+
+class LiveTensor(Tensor):
+    """One that `backward` could still be called through."""
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        raise Unsavable(
+            "is a tensor with a live autograd graph, which cannot be saved.",
+            "Keep its detach(), or keep the inputs and compute it again in the step that calls "
+            "backward().",
+        )
+
+
+class KeptLoss(Tensor):
+    """A loss that was kept without `.item()`. Its graph is missed only if it is used."""
+
+    name = "kept loss"
+    is_patchable = False
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        return [value.detach()]
+
+    def filling(self, value: Any) -> Any:
+        return None
+
+    def make(self, *arguments: Any) -> Any:
+        from convoyfl.codec.local_tensors import make_kept_loss
+
+        return make_kept_loss(*arguments)
+
+
+class Scripted(Kind):
+    """The C side of a scripted or traced module. It can be patched, but not made."""
+
+    name = "torch.ScriptModule"
+    is_patchable = True
+    has_signature = True
+    is_handle = True
+
+    def held(self, value: Any) -> Sequence[Any]:
+        return [each for each in self._attributes(value).values() if self._is_tensor(each)]
+
+    def signature(self, value: Any) -> object:
+        attributes = self._attributes(value).items()
+        return repr([(name, each) for name, each in attributes if not self._is_tensor(each)])
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        raise Unsavable(
+            "is a scripted module that a step made, which cannot be saved.",
+            "Script it in the private-attributes callable, or in each step that uses it.",
+        )
+
+    def filling(self, value: Any) -> Sequence[Any]:
+        return [self._attributes(value)]
+
+    def fill(self, value: Any, filling: list[Any]) -> None:
+        for name, item in filling[0].items():
+            value.setattr(name, item)
+
+    @staticmethod
+    def _attributes(value: Any) -> dict[str, Any]:
+        """Its own, less its submodules, which their Python wrappers lead to."""
+        found = sys.modules["torch"]._C._jit_debug_module_iterators(value)["named_attributes"]
+        return {
+            name: item
+            for name, item in found
+            if type(item) in (*ATOMS, list, dict, tuple) or Scripted._is_tensor(item)
+        }
+
+    @staticmethod
+    def _is_tensor(value: Any) -> bool:
+        return isinstance(value, sys.modules["torch"].Tensor)
+
+
+class LoaderWorkers(Kind):
+    """The iterator of a loader with worker processes, which each have state of their own."""
+
+    name = "loader workers"
+    has_signature = True
+    is_handle = True
+
+    def held(self, value: Any) -> Sequence[Any]:
+        return [value._sampler_iter]  # a new one for each pass
+
+    def signature(self, value: Any) -> object:
+        return value._num_yielded
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        if type(value) is _WorkersToStart:
+            return []
+        if not value._persistent_workers:
+            raise advanced_iterator()
+        if not _draws_nothing(value):
+            raise Unsavable(
+                "is a loader's persistent workers, whose random generators and copies of the data "
+                "set cannot be saved.",
+                "Give the DataLoader persistent_workers=False.",
+            )
+        return []
+
+    def make(self, *arguments: Any) -> Any:
+        return _WorkersToStart()
+
+
+class _WorkersToStart:
+    """Stands in for persistent workers until their loader's next pass.
+
+    Only a loader's first pass draws a seed for its workers, so starting them again must not.
+    """
+
+    _sampler_iter = None
+
+    def _reset(self, loader: Any) -> None:
+        import torch
+
+        generator = loader.generator or torch.default_generator
+        before = generator.get_state()
+        loader._iterator = loader._get_iterator()
+        generator.set_state(before)
+        loader._iterator._reset(loader)
+
+
+def _draws_nothing(iterator: Any) -> bool:
+    """Whether the workers only run torch's own code for picking and stacking rows."""
+
+    def only_indexes(data: Any) -> bool:
+        name = f"{type(data).__module__}.{type(data).__qualname__}"
+        if name == "torch.utils.data.dataset.Subset":
+            return only_indexes(data.dataset)
+        if name == "torch.utils.data.dataset.ConcatDataset":
+            return all(map(only_indexes, data.datasets))
+        return type(data) in (list, tuple, range) or name in _PLAIN_DATA
+
+    collates_plainly = getattr(iterator._collate_fn, "__module__", "").startswith("torch.utils")
+    return collates_plainly and only_indexes(iterator._dataset)
+
+
+_PLAIN_DATA = ("torch.utils.data.dataset.TensorDataset", "torch.Tensor", "numpy.ndarray")
+
+
+def choose_for_tensor(value: Any) -> Kind:
+    import torch
+
+    from convoyfl.codec.local_tensors import has_live_graph
+
+    with _plainly():
+        is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+        wraps_others = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if not is_dense or wraps_others or value.is_meta or value.is_conj() or value.is_neg():
+            return objects.SEALED
+        if value.grad_fn and has_live_graph(value):
+            return LIVE_TENSOR if value.dim() else KEPT_LOSS
+    return TENSOR
+
+
+def kind_for(kind: type) -> Kind | None:
+    if has_base(kind, "torch.ScriptModule"):
+        return SCRIPTED
+    workers = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
+    if kind is _WorkersToStart or has_base(kind, workers):
+        return LOADER_WORKERS
+    return None
+
+
+TENSOR = Tensor()
+LIVE_TENSOR = LiveTensor()
+KEPT_LOSS = KeptLoss()
+SCRIPTED = Scripted()
+LOADER_WORKERS = LoaderWorkers()

@@ -1,0 +1,42 @@
+"""Which modules are the user's or the operator's own, and what a run calls them."""
+
+import sys
+from types import ModuleType
+
+from convoyfl.bundle.modules import ModuleFinder
+from convoyfl.codec.vocabulary import Vocabulary
+from convoyfl.recovery.kinds.code import globals_of
+
+
+class OwnModules:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._finder = ModuleFinder()
+        self._taken: set[str] = set()
+
+    def is_shipped(self, name: str) -> bool:
+        """Whether it came with the flow, and so may change when the run is resumed."""
+        return self._vocabulary.is_own(name)
+
+    def is_own(self, name: str) -> bool:
+        return self.is_shipped(name) or self.operators_folder(name) is not None
+
+    def operators_folder(self, name: str) -> str | None:
+        """Where a module lies that is neither installed nor shipped."""
+        package = name.partition(".")[0]
+        if package in sys.stdlib_module_names or package == "__main__" or self.is_shipped(name):
+            return None
+        try:
+            return self._finder.folder_of(name)
+        except (ImportError, ValueError):  # something has put a stand-in among the modules
+            return None
+
+    def take_new(self) -> dict[str, ModuleType]:
+        """Those imported since the last call, under names that a renamed flow keeps."""
+        names = [name for name in list(sys.modules) if name not in self._taken]
+        self._taken.update(names)
+        return {
+            self._vocabulary.spell(name): sys.modules[name]
+            for name in names
+            if self.is_own(name) and globals_of(sys.modules[name]).get("__name__") == name
+        }

@@ -1,0 +1,334 @@
+"""Writes the `Script` that turns a fresh first build into this process's present state."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from convoyfl.codec.buffers import IN_SKELETON, Packer
+from convoyfl.codec.guard import is_data_set
+from convoyfl.recovery import memory, paths
+from convoyfl.recovery.fingerprints import is_address
+from convoyfl.recovery.first_build import PRIVATE, Area, FirstBuild, Node
+from convoyfl.recovery.kinds import code, files
+from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs
+from convoyfl.recovery.memory import Buffer, Span
+from convoyfl.recovery.script import ADDRESS, FILL, MAKE, MEMORY, Script
+
+FLOW = "<flow>"  # the start of the roots that are attributes of the node's copy of the flow
+
+_INLINE = ATOMS | {Span, Buffer}
+
+
+class Problem(NamedTuple):
+    """Something that a restart could not bring back."""
+
+    path: str
+    unsavable: Unsavable
+
+
+class _Fill(NamedTuple):
+    kind: Kind
+    value: Any
+    filling: Sequence[Any]
+    node: Node | None
+
+
+class Writer:
+    """Call `private`, `attributes`, `patches` and `finish`, in that order.
+
+    `anchors` are objects that every worker has of its own, such as the flow, by their keys.
+    `spell` gives the name under which a module is stored.
+    """
+
+    def __init__(
+        self, build: FirstBuild, anchors: Mapping[int, Any], spell: Callable[[str], str]
+    ) -> None:
+        self.problems: dict[str, Problem] = {}  # by root
+        self.files: list[Any] = []
+        self.classes: set[type] = set()  # of the private attributes' objects
+        self._build = build
+        self._spell = spell
+        self._instructions: list[tuple[Any, ...]] = []
+        self._objects: list[Any] = []  # by number; also keeps their ids from being reused
+        self._numbers: dict[int, int] = {}
+        self._filled: dict[int, None] = {}
+        self._memory: list[Span | Buffer] = []
+        self._with_addresses: list[_Fill] = []
+        self._under_way: dict[int, tuple[Sequence[Any], int]] = {}
+        self._is_whole = False
+        for key, value in anchors.items():
+            self._make(value, "", key, None)
+
+    def private(self, values: dict[str, Any]) -> None:
+        """Save these whole, unchanged parts too, so that an export needs no first build."""
+        self._is_whole = True
+        self._private = {
+            name: self._write(value, f"{PRIVATE}.{name}") for name, value in values.items()
+        }
+        self._translate_addresses()
+        self._is_whole = False
+        self.classes = {each for each in self._objects if isinstance(each, type)}
+        self._private_end = len(self._instructions)
+        self._private_memory = len(self._memory)
+
+    def attributes(self, values: dict[str, Any]) -> None:
+        """One that cannot be saved is left out whole: the next task may well replace it."""
+        self._attributes = {}
+        lists: list[list[Any]] = [self._instructions, self._objects, self._memory]
+        lists.append(self._with_addresses)
+        for name, value in values.items():
+            if type(value) in ATOMS:
+                self._attributes[name] = value
+                continue
+            root, sizes, filled = f"{FLOW}.{name}", list(map(len, lists)), len(self._filled)
+            part = self._write(value, root)
+            if root not in self.problems:
+                self._attributes[name] = part
+                continue
+            for each in self._objects[sizes[1] :]:
+                del self._numbers[id(each)]
+            while len(self._filled) > filled:
+                self._filled.popitem()
+            for each, size in zip(lists, sizes, strict=True):
+                del each[size:]
+
+    def patches(self, changed: list[Node]) -> None:
+        for node in changed:
+            if id(node.value) not in self._filled:
+                self._run(self._visit(node.value, is_due=True), node.value, node)
+        self._translate_addresses()
+
+    def finish(self, packer: Packer) -> tuple[Script, int]:
+        """Also says how many of the packer's blobs hold the private attributes."""
+        regions = _Regions(self._build.areas, self._memory, packer)
+        places = regions.place(self._memory[: self._private_memory], is_whole=True)
+        packer.flush()  # so that the rest can share its files with what was just handed on
+        private_blobs = len(packer.blobs)
+        places += regions.place(self._memory[self._private_memory :], is_whole=False)
+        packer.flush()
+        regions.add_changed()
+        parts = self._private, self._attributes, places, regions.table
+        return Script(self._instructions, self._private_end, *parts), private_blobs
+
+    # Walking. Each visit is a generator that yields the objects to be written before it goes on.
+
+    def _write(self, value: Any, root: str) -> Any:
+        if type(value) not in ATOMS and id(value) not in self._numbers:
+            self._run(self._visit(value), value, root)
+        return self._parts([value])[0]
+
+    def _run(self, visit: Iterator[Any], value: Any, start: str | Node) -> None:
+        visits, values = [visit], [value]
+        while visits:
+            try:
+                child = next(visits[-1], None)
+            except Exception as error:
+                why = error if isinstance(error, Unsavable) else cannot_be_saved(values[-1])
+                self._refuse(values, start, why)
+                child = None
+            if child is None:
+                visits.pop()
+                values.pop()
+            else:
+                visits.append(self._visit(child))
+                values.append(child)
+
+    def _visit(self, value: Any, is_due: bool = False) -> Iterator[Any]:
+        node = self._build.nodes.get(id(value))
+        kind = node.kind if node else self._build.kinds.of(value)
+        if kind is files.FILE or kind is files.STREAM:
+            self.files.append(value)
+        is_whole = node is None or self._is_whole
+        if id(value) not in self._numbers:
+            if node and (place := code.own_name(value, kind)):
+                self._make(value, code.NAMED.name, node.key, [self._spell(place[0]), place[1]])
+                is_whole = False
+            elif node and (not is_whole or kind.is_handle or is_data_set(value)):
+                self._make(value, kind.name, node.key, None)
+                is_whole = False
+            else:
+                arguments = self._arguments(value, kind, node)
+                yield from self._unwritten(arguments or ())
+                self._under_way.pop(id(value), None)
+                if id(value) in self._numbers:
+                    return  # its arguments led back to it, and it was written there
+                self._make(value, kind.name, node.key if node else None, arguments)
+        # An export has no use for the changes in what it does not hold, so they come later.
+        is_patched = node is not None and node.is_changed and (is_due or not self._is_whole)
+        if (is_whole or is_patched) and (filling := self._filling(value, kind, node)) is not None:
+            self._filled[id(value)] = None
+            yield from self._unwritten(filling)
+            if node and node.is_changed:
+                yield from self._unwritten(_removed(node))
+            self._fill(_Fill(kind, value, filling, node))
+
+    def _unwritten(self, parts: Sequence[Any]) -> Iterator[Any]:
+        if not ATOMS.issuperset(map(type, parts)):
+            for part in parts:
+                if type(part) not in _INLINE and id(part) not in self._numbers:
+                    yield part
+
+    def _arguments(self, value: Any, kind: Kind, node: Node | None) -> Sequence[Any] | None:
+        """A tuple in a list in the tuple is met again before it is made, which must lead on."""
+        if id(value) in self._under_way:
+            arguments, written = self._under_way[id(value)]
+            if written == len(self._objects):
+                raise Unsavable("is needed to make itself.", "Use it within one step only.")
+        else:
+            try:
+                arguments = kind.arguments(value)
+            except Unsavable:
+                if node is None:
+                    raise
+                return None  # the callable makes it again
+        self._under_way[id(value)] = arguments, len(self._objects)
+        return arguments
+
+    def _filling(self, value: Any, kind: Kind, node: Node | None) -> Sequence[Any] | None:
+        if node is None or not node.is_changed or not isinstance(kind, Namespace):
+            return kind.filling(value)
+        entries = kind.entries(value)
+        if self._is_whole:
+            return [*entries, *entries.values()]
+        return [*entries, *(None if key in node.untouched else entries[key] for key in entries)]
+
+    def _refuse(self, values: list[Any], start: str | Node, unsavable: Unsavable) -> None:
+        root = start if isinstance(start, str) else start.root
+        steps = []
+        for holder, child in pairwise(values):
+            node = self._build.nodes.get(id(holder))
+            kind = node.kind if node else self._build.kinds.of(holder)
+            held = kind.held(holder)
+            labelled = zip(kind.labels(holder, held), held, strict=True)
+            steps += [(kind, label) for label, item in labelled if item is child][:1]
+        if isinstance(start, Node) and start.parent is None and steps:
+            root = path = f"{start.root}.{steps.pop(0)[1]}"
+            path += paths.spell(steps)
+        else:
+            path = root + paths.spell(steps) if isinstance(start, str) else start.path(steps)
+        self.problems.setdefault(root, Problem(path, unsavable))
+        if id(values[-1]) not in self._numbers:
+            self._make(values[-1], "", None, None)
+
+    # Instructions
+
+    def _make(
+        self, value: Any, kind: str, key: int | None, arguments: Sequence[Any] | None
+    ) -> None:
+        parts = None if arguments is None else self._parts(arguments)
+        self._numbers[id(value)] = len(self._objects)
+        self._objects.append(value)
+        self._instructions.append((MAKE, kind, key, parts))
+
+    def _fill(self, fill: _Fill) -> None:
+        if int in map(type, fill.filling) and any(map(is_address, fill.filling)):
+            self._with_addresses.append(fill)
+            if fill.node:
+                return
+        self._add_fill(fill, self._parts(fill.filling))
+
+    def _add_fill(self, fill: _Fill, parts: list[Any]) -> None:
+        node, how = fill.node, None
+        if node and node.is_changed:
+            is_namespace = isinstance(fill.kind, Namespace)
+            keys = [key for key, _ in pairs(fill.filling)] if is_namespace else []
+            touched = [key not in node.untouched for key in keys]
+            how = node.root, touched, self._parts(_removed(node))
+        number = self._numbers[id(fill.value)]
+        self._instructions.append((FILL, fill.kind.name, number, parts, how))
+
+    def _parts(self, values: Sequence[Any]) -> list[Any]:
+        parts = list(values)
+        if not ATOMS.issuperset(map(type, parts)):
+            for at, value in enumerate(parts):
+                if type(value) in (Span, Buffer):
+                    parts[at] = MEMORY, len(self._memory)
+                    self._memory.append(value)
+                elif type(value) not in ATOMS:
+                    parts[at] = (self._numbers[id(value)],)
+        return parts
+
+    def _translate_addresses(self) -> None:
+        """Code that looks things up by `id`, as Keras does, must find them at their new ones.
+
+        This comes last, since an object may be met after its address.
+        """
+        nodes = self._build.nodes
+        for fill in self._with_addresses:
+            parts = self._parts(fill.filling)
+            for at, address in enumerate(fill.filling):
+                if is_address(address):
+                    if address in nodes and address not in self._numbers:
+                        self._make(nodes[address].value, "", nodes[address].key, None)
+                    if address in self._numbers:
+                        parts[at] = ADDRESS, self._numbers[address]
+            self._add_fill(fill, parts)
+        self._with_addresses.clear()
+
+
+def _removed(node: Node) -> list[Any]:
+    if not isinstance(node.kind, Namespace):
+        return []
+    entries = node.kind.entries(node.value)
+    return [key for key in node.first_keys if key not in entries]
+
+
+class _Regions:
+    """Gives each piece of memory its place: in the first build's, or in a region of new ones."""
+
+    def __init__(self, areas: list[Area], pieces: list[Span | Buffer], packer: Packer) -> None:
+        self.table: list[Any] = []
+        self._packer = packer
+        self._areas = [area for area in areas if not area.is_gone and area.region.size]
+        self._numbers: dict[int, int] = {}
+        self._homes: dict[int, Area | memory.Region] = {}
+        spans = [each for each in pieces if type(each) is Span]
+        if spans and self._areas:
+            self._find_areas(spans)
+        for region in memory.merge(span for span in spans if id(span) not in self._homes):
+            self._homes |= dict.fromkeys(map(id, region.spans), region)
+
+    def place(self, pieces: list[Span | Buffer], is_whole: bool) -> list[tuple[int, int, int]]:
+        places = []
+        for piece in pieces:
+            if isinstance(piece, Buffer):
+                places.append((len(self.table), 0, piece.data.size))
+                self.table.append((None, None, self._store(piece.data), None))
+                continue
+            home = self._homes[id(piece)]
+            region = home.region if isinstance(home, Area) else home
+            number = self._number(home, is_whole)
+            places.append((number, piece.start - region.start, piece.end - piece.start))
+        return places
+
+    def add_changed(self) -> None:
+        for area in self._areas:
+            if area.is_changed:
+                self._number(area, is_whole=False)
+
+    def _find_areas(self, spans: list[Span]) -> None:
+        self._areas.sort(key=lambda area: (area.region.device, area.region.start))
+        starts = [(area.region.device, area.region.start) for area in self._areas]
+        for span in spans:
+            area = self._areas[bisect_right(starts, (span.device, span.start)) - 1]
+            region = area.region
+            if region.device == span.device and region.start <= span.start < span.end <= region.end:
+                self._homes[id(span)] = area
+
+    def _number(self, home: Area | memory.Region, is_whole: bool) -> int:
+        if id(home) not in self._numbers:
+            self._numbers[id(home)] = len(self.table)
+            region, key, root, is_needed = home, None, None, True
+            if isinstance(home, Area):
+                region, key = home.region, home.key
+                root = home.root if home.is_changed else None
+                is_needed = home.is_changed or (is_whole and not home.is_frozen)
+            assert isinstance(region, memory.Region)
+            data = self._store(region.read()) if is_needed else None
+            device = None if region.storage() is None else region.device
+            self.table.append((key, root, data, device))
+        return self._numbers[id(home)]
+
+    def _store(self, data: memory.Bytes) -> bytes | int:
+        return data.tobytes() if data.size < IN_SKELETON else self._packer.add(data)
