@@ -4,6 +4,7 @@ Each life is a process of its own, forked from one that has only imported the li
 but the saved state and the working folder passes from one life to the next.
 """
 
+import copy
 import importlib
 import multiprocessing
 import os
@@ -78,6 +79,7 @@ class _Flow(FLSpec):
 
 def _live(site, rounds, after, salt, terms):
     sys.dont_write_bytecode = True  # tests edit a module within a second
+    multiprocessing.set_start_method("fork", force=True)  # as in a real worker
     os.chdir(site.work)
 
     def load():
@@ -94,7 +96,7 @@ def _live(site, rounds, after, salt, terms):
     for number in rounds:
         vars(keeper.flow).update(round=number, _module=site.module)
         side.run("work")
-        life.outputs.append(vars(keeper.flow).pop("_output"))
+        life.outputs.append(copy.deepcopy(vars(keeper.flow).pop("_output")))
         life.states.append(keeper.save(vars(keeper.flow), []))
     return life
 

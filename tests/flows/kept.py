@@ -11,7 +11,8 @@ import csv
 import dataclasses
 import enum
 import functools
-import gzip
+import bz2
+import zlib
 import hashlib
 import io
 import itertools
@@ -416,7 +417,7 @@ named("iterated file", lambda: open(lines()), lambda f: list(itertools.islice(f,
 named("iterated CRLF", lambda: open(lines("\r\n")), next)  # noqa: SIM115
 named("iterated mixed ends", lambda: open(lines("\r\n.\n")), next)  # noqa: SIM115
 named("csv reader", lambda: csv.DictReader(open(lines(), newline="")), next)  # noqa: SIM115
-named("gzip", lambda: gzip.open(lines(opener=gzip.open), "rt"), next, built_only=True)  # noqa: SIM115
+named("bz2", lambda: bz2.open(lines(opener=bz2.open), "rt"), next, built_only=True)  # noqa: SIM115
 
 
 def logged(file):
@@ -470,7 +471,7 @@ named("open transaction", lambda: connect(":memory:", isolation_level=""), inser
 named("lock", lambda: (threading.Lock(), threading.RLock(), []), lambda k: appended(k[2]))
 named("hasher", lambda: hashlib.sha256(), lambda h: (h.update(b"x"), h.digest()), into=LOUD)
 named("thread", lambda: threading.Thread(), lambda thread: None, into=LOUD)
-named("compressor", lambda: gzip.zlib.compressobj(), lambda z: z.compress(b"x"), into=LOUD)
+named("compressor", lambda: zlib.compressobj(), lambda z: z.compress(b"x"), into=LOUD)
 
 
 def pooled(kept):

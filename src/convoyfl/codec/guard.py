@@ -1,4 +1,4 @@
-"""What a node's rules forbid it to hand on: data types, and its private objects."""
+"""What a node's rules forbid it to hand on: data types, its private objects, and views of them."""
 
 import difflib
 import importlib.util
@@ -6,9 +6,10 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from convoyfl.codec.refusal import Refused
+from convoyfl.codec.views import Extents, PrivateMemory, has_memory, has_weights
 from convoyfl.codec.vocabulary import dotted, loaded
 from convoyfl.codec.walk import ATOMS, has_base, is_mutable_type, is_optimizer_type, per_type, walk
 from convoyfl.errors import FlowError
@@ -16,6 +17,22 @@ from convoyfl.messages import TypeRule
 from convoyfl.text import nearest
 
 _PLAIN = ATOMS | {bytes, list, tuple, set, frozenset, dict, OrderedDict, defaultdict}
+
+
+class _DataSet(NamedTuple):
+    """One can be huge, so it is walked only once. `members` starts with the data set itself."""
+
+    members: list[Any]
+    extents: Extents
+
+    @classmethod
+    def of(cls, data_set: Any) -> "_DataSet":
+        members = list(walk(data_set))
+        return cls(members, Extents(each for each in members if has_memory(type(each))))
+
+
+def _is_entered(value: Any) -> bool:
+    return not (is_data_set(value) or is_optimizer_type(type(value)))
 
 
 class Guard:
@@ -26,7 +43,8 @@ class Guard:
         self._main = main
         self._verdicts: dict[tuple[type, bool], str | None] = {}
         self._private: dict[int, tuple[str, Any]] = {}
-        self._data_sets: dict[int, tuple[Any, list[Any]]] = {}
+        self._memory = PrivateMemory()
+        self._data_sets: dict[int, _DataSet] = {}
         self.atoms = frozenset(kind for kind in ATOMS if not self._verdict(kind, in_object=False))
 
     def __bool__(self) -> bool:
@@ -35,21 +53,23 @@ class Guard:
     def protect(self, private: Mapping[str, Any]) -> None:
         known, self._data_sets = self._data_sets, {}
         self._private = {}
+        self._memory = PrivateMemory()
         for name, root in private.items():
-            for value in walk(
-                root, enter=lambda v: not (is_data_set(v) or is_optimizer_type(type(v)))
-            ):
-                members = [value]
-                if is_optimizer_type(
-                    type(value)
-                ):  # its parameters are as private as their model is
+            members = list(walk(root, enter=_is_entered))
+            if arrays := [each for each in members if has_memory(type(each))]:
+                self._memory.add(name, Extents(arrays), is_data_set=False)
+            for value in members.copy():
+                if has_weights(type(value)):
+                    self._memory.models.append(value)
+                if is_optimizer_type(type(value)):  # its parameters are as private as their model
                     members += walk(list(value.state.values()))
-                if is_data_set(value):  # can be huge and is taken to be constant: walked once
-                    members = known[id(value)][1] if id(value) in known else list(walk(value))
-                    self._data_sets[id(value)] = value, members
-                for member in members:
-                    if is_mutable_type(type(member)):
-                        self._private.setdefault(id(member), (name, member))
+                elif is_data_set(value):
+                    found = self._data_sets[id(value)] = known.get(id(value)) or _DataSet.of(value)
+                    members += found.members
+                    self._memory.add(name, found.extents, is_data_set=True)
+            for member in members:
+                if is_mutable_type(type(member)):
+                    self._private.setdefault(id(member), (name, member))
 
     def check(self, value: Any, in_object: bool) -> None:
         if id(value) in self._private:
@@ -59,8 +79,21 @@ class Guard:
                 f"is the private attribute self.{name}, or part of it, so handing it on would "
                 "send private data. If that is meant, hand on a copy (copy.deepcopy).",
             )
+        if self._memory:
+            self._check_memory(value)
         if self._rules and (problem := self._verdict(type(value), in_object)):
             raise Refused(value, problem)
+
+    def _check_memory(self, value: Any) -> None:
+        if has_weights(type(value)):
+            self._memory.models.append(value)
+        if has_memory(type(value)) and (name := self._memory.owner(value)):
+            raise Refused(
+                value,
+                f"is a slice or view of the private attribute self.{name}, so handing it on would "
+                "send private data. To keep it here, give it a name with a leading underscore. If "
+                "it is meant to leave, hand on its copy() or clone().",
+            )
 
     def _verdict(self, kind: type, in_object: bool) -> str | None:
         key = kind, in_object

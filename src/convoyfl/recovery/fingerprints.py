@@ -51,6 +51,13 @@ def is_clock_reading(name: object, value: Any) -> bool:
     )
 
 
+def steady(node: "Node", tokens: list[Any]) -> list[Any]:
+    """Less the parts of a library's texts that it made up anew in this process."""
+    if not node.in_library:
+        return tokens
+    return [_MADE_UP.sub("", each) if type(each) is str else each for each in tokens]
+
+
 class Fingerprints:
     """A root's fingerprint is the sum of its nodes', so their order does not matter."""
 
@@ -60,8 +67,7 @@ class Fingerprints:
         self._scratch = os.path.basename(os.environ.get("TMPDIR", "")).encode()
 
     def add(self, root: str, node: "Node", tokens: list[Any]) -> None:
-        if node.in_library:
-            tokens = [_MADE_UP.sub("", each) if type(each) is str else each for each in tokens]
+        tokens = steady(node, tokens)
         if int in map(type, tokens) and any(map(is_address, tokens)):
             self._with_addresses.append((root, node, tokens))
         else:
@@ -70,11 +76,11 @@ class Fingerprints:
     def finish(self, known: Container[int]) -> None:
         """Call after a walk, when `known` has the address of every object that it found."""
         for root, node, tokens in self._with_addresses:
-            steady = [
+            tokens = [
                 None if is_address(each) and (node.in_library or each in known) else each
                 for each in tokens
             ]
-            self._add(root, node.key, steady)
+            self._add(root, node.key, tokens)
         self._with_addresses = []
 
     def _add(self, root: str, key: int, tokens: list[Any]) -> None:

@@ -15,7 +15,7 @@ import xxhash
 
 from convoyfl.codec.code import functions_in, nested_code
 from convoyfl.recovery import memory, paths
-from convoyfl.recovery.fingerprints import Fingerprints, is_address, is_clock_reading, of_area
+from convoyfl.recovery.fingerprints import Fingerprints, is_address, is_clock_reading, of_area, steady
 from convoyfl.recovery.kinds import Kinds, code, containers, files, handles, objects
 from convoyfl.recovery.kinds.arrays import OverMemory
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Namespace, Unsavable, pairs
@@ -106,7 +106,7 @@ class FirstBuild:
         self.digest = digest
         self.nodes: dict[int, Node] = {}  # by the id of their objects
         self.areas: list[Area] = []
-        self.files: list[Node] = []
+        self.outputs: list[Node] = []
         self.roots: set[str] = set()
         self.doubts: list[tuple[Node, Unsavable]] = []
         self.fingerprints = Fingerprints()
@@ -175,8 +175,8 @@ class FirstBuild:
             own, doubt = None, kind.doubt(value)
         if doubt and self.is_checked(node.root):
             self.doubts.append((node, doubt))
-        if kind in (files.FILE, files.STREAM):
-            self.files.append(node)
+        if kind.is_output:
+            self.outputs.append(node)
         if isinstance(kind, objects.Instance):
             node.in_library = not self.kinds.is_own(type(value).__module__)
         if issubclass(type(value), set | frozenset):
@@ -222,8 +222,8 @@ class FirstBuild:
             if is_address(item) or (kind and not kind.is_constant):
                 self.unsteady.append((node, ()))
                 return [len(node.held)]
-            tokens.append(marshal.dumps(kind.fingerprint(item) if kind else item, 2))
-        return [*sorted(tokens)]
+            tokens.append(kind.fingerprint(item) if kind else item)
+        return sorted(steady(node, tokens), key=repr)
 
     def _leave_out_clock_readings(self, node: Node, tokens: list[Any]) -> None:
         keys = []

@@ -90,7 +90,7 @@ class OwnStateKeeper:
             self.require_whole(lambda name: name not in self.private)
             self.hidden = older.restore(self.private, vars(self.flow))
         else:
-            self._outputs.begin(self._first_files(), terms.first_files)
+            self._outputs.begin(self._first_outputs(), terms.first_files)
         self._is_building = False
         shelf.settle()
 
@@ -125,7 +125,7 @@ class OwnStateKeeper:
             writer.attributes(attributes)
             writer.patches(self._changes.changed)
             script, private_blobs = writer.finish(packer)
-            self._outputs.settle([*self._first_files(), *writer.files])
+            self._outputs.settle([*self._first_outputs(), *writer.outputs])
             progress = Progress(hidden, self._process.capture(), self._outputs.sizes)
             graph = record.pack(packer, self._origin_as_bytes(), progress, script)
         finally:
@@ -286,8 +286,8 @@ class OwnStateKeeper:
     def _anchors(self) -> dict[int, Any]:
         return {1: self.flow, 2: vars(self.flow), 3: self.flow.runtime}
 
-    def _first_files(self) -> list[Any]:
-        return [node.value for node in self._build.files if not node.is_gone]
+    def _first_outputs(self) -> list[Any]:
+        return [node.value for node in self._build.outputs if not node.is_gone]
 
     def _origin_as_bytes(self) -> bytes:
         origin = self._origin

@@ -82,7 +82,9 @@ class Outputs:
         with _storage_errors():
             rebuilding.flush_all()
             for handle in (*handles, *_log_files()):
-                if not handle.closed and handle.writable():
+                if not hasattr(handle, "closed"):
+                    handle.flush()
+                elif not handle.closed and handle.writable():
                     handle.flush()
                     if path := path_of(handle):
                         self._settle(handle, path)

@@ -45,7 +45,7 @@ class Writer:
         self, build: FirstBuild, anchors: Mapping[int, Any], spell: Callable[[str], str]
     ) -> None:
         self.problems: dict[str, Problem] = {}  # by root
-        self.files: list[Any] = []
+        self.outputs: list[Any] = []
         self.classes: set[type] = set()  # of the private attributes' objects
         self._build = build
         self._spell = spell
@@ -137,8 +137,8 @@ class Writer:
     def _visit(self, value: Any, is_due: bool = False) -> Iterator[Any]:
         node = self._build.nodes.get(id(value))
         kind = node.kind if node else self._build.kinds.of(value)
-        if kind is files.FILE or kind is files.STREAM:
-            self.files.append(value)
+        if kind.is_output:
+            self.outputs.append(value)
         is_whole = node is None or self._is_whole
         if id(value) not in self._numbers:
             if node and (place := code.own_name(value, kind)):

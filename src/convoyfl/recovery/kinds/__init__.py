@@ -10,6 +10,7 @@ import io
 import logging
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -90,6 +91,7 @@ class Kinds:
             types.ModuleType: self._module,
             enum.Enum: objects.MEMBER,
             logging.Logger: code.LOGGER,
+            threading.Thread: handles.choose_for_thread,
             np.ndarray: arrays.choose,
             **code.BY_BASE,
         }

@@ -35,6 +35,7 @@ class Kind:
     is_patchable: ClassVar[bool] = False  # `fill` can change one in place; else it is replaced
     has_signature: ClassVar[bool] = False
     is_handle: ClassVar[bool] = False  # means nothing outside its process, so no export has it
+    is_output: ClassVar[bool] = False  # may have a buffer, which is flushed after each task
     is_always_saved: ClassVar[bool] = False  # a second build need not make it alike
 
     by_name: ClassVar[dict[str, "Kind"]] = {}

@@ -101,6 +101,7 @@ class File(Kind):
     is_patchable = True
     is_always_saved = True
     is_handle = True
+    is_output = True
 
     def fingerprint(self, value: Any) -> object:
         path = None if value.closed or value.writable() else path_of(value)
@@ -140,6 +141,7 @@ class Stream(Kind):
     name = "stream"
     has_signature = True
     is_handle = True
+    is_output = True
 
     def signature(self, value: Any) -> object:
         try:

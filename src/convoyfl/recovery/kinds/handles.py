@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import os
 import queue
 import threading
 import types
@@ -43,12 +44,9 @@ _SERVICES = (
     "pyodbc.",
     "redis.",
     "requests.sessions.Session",
-    "rich.console.Console",
     "sqlalchemy.engine.base.Connection",
     "sqlalchemy.engine.base.Engine",
     "tempfile.TemporaryDirectory",
-    "tensorboardX.writer.SummaryWriter",
-    "torch.utils.tensorboard.writer.SummaryWriter",
     "urllib3.",
     "weakref.finalize",
 )
@@ -116,6 +114,20 @@ class Rebuilt(Kind):
         return rebuilding.rebuilt(factory, *positional, **keywords)
 
 
+class EventWriter(Kind):
+    """TensorBoard's. Lightning makes one where the flow could not wrap it in `rebuilt`."""
+
+    name = "SummaryWriter"
+    is_handle = True
+    is_output = True
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        return [type(value), os.path.abspath(getattr(value, "log_dir", None) or value.logdir)]
+
+    def make(self, *arguments: Any) -> Any:
+        return arguments[0](arguments[1])
+
+
 class Lock(Kind):
     """Between steps no thread of the flow holds one, so a new one is as good."""
 
@@ -129,6 +141,23 @@ class Lock(Kind):
 
     def make(self, *arguments: Any) -> Any:
         return threading.Lock() if arguments[0] else threading.RLock()
+
+
+class FinishedThread(Kind):
+    """Such as the one that drew a progress bar."""
+
+    name = "finished thread"
+    is_handle = True
+
+    def make(self, *arguments: Any) -> Any:
+        thread = threading.Thread()
+        thread.start()
+        thread.join()
+        return thread
+
+
+def choose_for_thread(value: threading.Thread) -> Kind:
+    return FINISHED_THREAD if value.ident and not value.is_alive() else OPAQUE
 
 
 class Queue(Kind):
@@ -298,6 +327,7 @@ _LOCK = type(threading.Lock())
 
 SERVICE = Service()
 OPAQUE = Opaque()
+FINISHED_THREAD = FinishedThread()
 REBUILT = Rebuilt()
 SENTINEL = Sentinel()
 
@@ -313,6 +343,7 @@ _BY_BASE: dict[str, Kind] = {
     "sqlite3.Cursor": Watched(lambda cursor: cursor.description),
     "h5py._hl.base.HLObject": Hdf5(),
     "_hashlib.HASH": Watched(lambda hasher: hasher.digest()),
+    "tensorboardX.writer.SummaryWriter": EventWriter(),
+    "torch.utils.tensorboard.writer.SummaryWriter": EventWriter(),
     "mmap.mmap": Watched(lambda memory: memory.tell()),
-    "threading.Thread": OPAQUE,
 }

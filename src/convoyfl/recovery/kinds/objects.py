@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convoyfl.codec.walk import per_type, slots_of
+from convoyfl.codec.walk import has_base, per_type, slots_of
 from convoyfl.messages import new_hash
 from convoyfl.recovery.kinds import containers, generators
 from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, Label, cannot_be_saved
-from convoyfl.recovery.memory import Buffer
+from convoyfl.recovery.memory import Buffer, Region, Span
 
 _IS_HEAP_TYPE = 1 << 9
 _POINTER_BYTES = tuple.__itemsize__
@@ -331,12 +331,22 @@ class Bytes(Kind):
         return arguments[0].array().tobytes()
 
 
-class _Hashing:
+class _Hashing(pickle.Pickler):
+    """Pickles into a hash."""
+
     def __init__(self) -> None:
         self.hasher = new_hash()
+        super().__init__(self, 5, buffer_callback=self.write)
 
     def write(self, data: Any) -> None:
         self.hasher.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+
+    def reducer_override(self, value: Any) -> Any:
+        if has_base(type(value), "torch.storage.TypedStorage", "torch.storage.UntypedStorage"):
+            # Its own pickle holds its address.
+            region = Region(Span.of(getattr(value, "_untyped_storage", value)))
+            return tuple, ([region.read()],)
+        return NotImplemented
 
 
 def digest_of_pickle(value: Any) -> bytes | None:
@@ -344,14 +354,13 @@ def digest_of_pickle(value: Any) -> bytes | None:
     # Without its memo a pickle does not depend on which equal texts happen to be one object. It
     # cannot hold a cycle then, so that takes a second try.
     for without_memo in (True, False):
-        sink = _Hashing()
-        pickler = pickle.Pickler(sink, 5, buffer_callback=sink.write)
+        pickler = _Hashing()
         pickler.fast = without_memo
         try:
             pickler.dump(value)
         except Exception:
             continue
-        return sink.hasher.digest()
+        return pickler.hasher.digest()
     return None
 
 

@@ -1,0 +1,59 @@
+"""Compares two states, bit for bit and to any depth, and says where they first differ."""
+
+import marshal
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from convoyfl.recovery import paths
+from convoyfl.recovery.kinds import Kinds
+from convoyfl.recovery.kinds.arrays import OverMemory
+from convoyfl.recovery.kinds.base import ATOMS, Kind
+
+
+def first_difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+    """The path to it, which starts with one of the two dicts' keys."""
+    kinds = Kinds(is_own=lambda module: False)
+    for name in first | second:
+        if name not in first or name not in second:
+            return name
+        if (path := _within(first[name], second[name], kinds)) is not None:
+            return name + path
+    return None
+
+
+def _within(first: Any, second: Any, kinds: Kinds) -> str | None:
+    queue: deque[tuple[Any, Any, tuple[Any, ...]]] = deque([(first, second, ())])
+    seen: dict[tuple[int, int], object] = {}
+    while queue:
+        one, other, steps = queue.popleft()
+        if one is other or (id(one), id(other)) in seen:
+            continue
+        seen[id(one), id(other)] = one, other
+        if type(one) in ATOMS or type(other) in ATOMS:
+            if type(one) is not type(other) or marshal.dumps(one, 2) != marshal.dumps(other, 2):
+                return paths.spell(steps)
+            continue
+        kind = kinds.of(one)
+        if _substance(kind, one) != _substance(kinds.of(other), other):
+            return paths.spell(steps)
+        held, others = kind.held(one), kind.held(other)
+        if len(held) != len(others):
+            return paths.spell(steps)
+        for label, *pair in zip(kind.labels(one, held), held, others, strict=True):
+            queue.append((pair[0], pair[1], (*steps, (kind, label))))
+    return None
+
+
+def _substance(kind: Kind, value: Any) -> object:
+    """All of an object but what it holds."""
+    if isinstance(value, np.ndarray) and isinstance(kind, OverMemory):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(kind, OverMemory):
+        from convoyfl.codec.tensors import raw_bytes
+
+        return value.dtype, value.shape, raw_bytes(value.detach()).tobytes()
+    if kind.is_always_saved:  # a generator, whose state no fingerprint covers
+        return [each for each in kind.filling(value) or () if type(each) is bytes]
+    return kind.name, repr(kind.fingerprint(value))

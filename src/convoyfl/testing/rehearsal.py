@@ -1,0 +1,103 @@
+"""Shows, before a run of days depends on it, that a flow gives the same result through restarts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from convoyfl.errors import AGGREGATOR, ExperimentFailed
+from convoyfl.flow.participants import Aggregator, Collaborator
+from convoyfl.flow.spec import FLSpec
+from convoyfl.policy import Policy
+from convoyfl.recovery.comparison import first_difference
+from convoyfl.runtime.handle import Run
+from convoyfl.testing.federation import Federation
+
+
+class _Moment(NamedTuple):
+    round: int
+    node: str
+    step: str
+    state: Callable[[], dict[str, Any]]
+
+    def __str__(self) -> str:
+        node = "the aggregator" if self.node == AGGREGATOR else self.node
+        return f"round {self.round} at {node}, after step {self.step!r}"
+
+
+def rehearse(
+    make_flow: Callable[[], FLSpec],
+    collaborators: Iterable[Collaborator],
+    aggregator: Aggregator | None = None,
+    **options: Any,
+) -> None:
+    """Check that restarts do not change what a flow computes. Raises `AssertionError` if they do.
+
+    The flow runs on a real `Federation`: once undisturbed, and once with each site's worker
+    restarted after every round and the aggregator's after every step. All that each site hands on,
+    the aggregator's state after each step, and the logged metrics must be the same bit for bit.
+    The error names the first round, node and attribute that is not, or what could not be brought
+    back. If two undisturbed runs differ already, it says that instead::
+
+        def test_the_study_survives_restarts():
+            rehearse(lambda: Study(rounds=3), [Collaborator("north", load, path="sample.csv")])
+
+    `make_flow` is called for each run, so it must seed whatever it draws, such as a model's first
+    weights. A few rounds on a sample of the data are enough, as long as they pass through each
+    step twice. `options` are further arguments of the runtime, such as `trusted_types`.
+    """
+    options.setdefault("policy", Policy(on_collaborator_error="stop"))
+
+    def run() -> Run:
+        flow = make_flow()
+        flow.runtime, flow.checkpoint = federation.runtime(**options), True
+        return flow.run()  # type: ignore[no-any-return]
+
+    settings = {"error_detail": "full"}
+    with Federation(collaborators, aggregator, settings) as federation:
+        undisturbed = run()
+        for node in (federation.director, *federation.envoys.values()):
+            node.stop()
+            node.start({"CONVOY_REHEARSAL": "1"})
+        try:
+            restarted = run()
+        except ExperimentFailed as failed:
+            raise AssertionError(
+                f"With restarts, the run fails in round {failed.round} at {failed.origin}: "
+                f"{failed.error_traceback}"
+            ) from None
+        if (difference := _compare(undisturbed, restarted)) is None:
+            return
+        for node in (federation.director, *federation.envoys.values()):
+            node.stop()
+            node.start()
+        if unsteady := _compare(undisturbed, run()):
+            raise AssertionError(
+                f"Two undisturbed runs already differ, first in {unsteady}. Seed every random "
+                "generator, and keep times and other things that vary out of the flow's state."
+            )
+        raise AssertionError(f"Restarts change the result, first in {difference}.")
+
+
+def _compare(first: Run, second: Run) -> str | None:
+    for one, other in zip(_moments(first), _moments(second), strict=False):
+        if one[:3] != other[:3]:
+            return f"{one}: the other run is then in {other}"
+        if path := first_difference(one.state(), other.state()):
+            return f"{one}: {path}"
+    return None
+
+
+def _moments(run: Run) -> Iterator[_Moment]:
+    """Each step's state and metrics, in the order in which they came about."""
+    logged: dict[tuple[int, str], list[dict[str, Any]]] = {}
+    for row in run.metrics():
+        logged.setdefault((row["round"], row["origin"]), []).append(row)
+    for step in run.steps():
+        rows = logged.pop((step.round, step.origin), [])
+
+        def state(step: Any = step, rows: list[dict[str, Any]] = rows) -> dict[str, Any]:
+            values = {f"self.{name}": value for name, value in step.state().items()}
+            for name in dict.fromkeys(name for row in rows for name in row):
+                values[f"the metric {name}"] = [row.get(name) for row in rows]
+            return values
+
+        yield _Moment(step.round, step.origin, step.step, state)
