@@ -202,7 +202,7 @@ def test_a_site_that_returns_nan_leaves_the_last_good_model(fedavg):
 
     flow = Diverging(model=np.zeros(1), rounds=5)
     flow.runtime = LocalRuntime(**participants())
-    with pytest.raises(ValueError, match="NaN in input 1"):
+    with pytest.raises(ValueError, match="NaN in site 'b'"):
         flow.run()
     assert flow.model == 2
 

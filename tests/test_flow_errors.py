@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from convoyfl import Collaborator, FlowError, LocalRuntime
-from convoyfl.flow.analysis import leads_to_positional_join, positional_joins
+from convoyfl.flow.joins.verdict import leads_to_positional_join, positional_joins
 
 FAN_OUT = 'self.next(self.work, foreach="sites")'
 SOUND = {
@@ -26,7 +26,7 @@ def define(tmp_path, monkeypatch):
     def define(**steps):
         body = "\n\n".join(textwrap.indent(each, "    ") for each in (SOUND | steps).values())
         path = tmp_path / "malformed.py"
-        path.write_text(f"from convoyfl import *\n\nclass Flow(FLSpec):\n{body}\n")
+        path.write_text(f"import numpy as np; from convoyfl import *\n\nclass Flow(FLSpec):\n{body}\n")
         spec = importlib.util.spec_from_file_location("malformed", path)
         monkeypatch.setitem(sys.modules, "malformed", importlib.util.module_from_spec(spec))
         spec.loader.exec_module(sys.modules["malformed"])
@@ -165,7 +165,6 @@ HELPER = "def pick(self, items):\n    return items[1]"
     "code",
     [
         "x = inputs[1].model",
-        "x = inputs[-1]",
         "left, right = inputs",
         "left, right = (i.model for i in inputs)",
         "models = [i.model for i in inputs]; x = models[2]",
@@ -186,7 +185,8 @@ HELPER = "def pick(self, items):\n    return items[1]"
 )
 def test_a_join_that_relies_on_positions_is_found(define, code):
     flow_class = define(join=step("join", code, "self.next(self.end)"), pick=HELPER)
-    assert re.search(r"malformed.py:\d+ .*`inputs`", positional_joins(flow_class)["join"])
+    doubt = positional_joins(flow_class)["join"]
+    assert re.search(r"malformed.py:\d+$", doubt.where) and "`inputs`" in doubt.problem
     assert leads_to_positional_join(flow_class, "work")
 
 
@@ -194,6 +194,7 @@ def test_a_join_that_relies_on_positions_is_found(define, code):
     "code",
     [
         "x = inputs[0].model",
+        "x = inputs[-1]",
         "x = inputs['b'].model",
         "first, *rest = inputs",
         "for i in inputs[1:]: self.total += i.loss",

@@ -102,11 +102,13 @@ class DirectorCore:
         state.status, state.failure, state.token = "queued", None, request.token
         state.generation += 1
         state.tries = state.restarts = 0
+        state.refused_joins = {}  # today's code may say otherwise, so its join is asked again
         if request.update:
             state.updates.append(request.update)
         if request.update or (redo and state.round):
             state.round, state.revise = None, True
         elif round_ := state.round:
+            round_.awaits_all = False
             results = sum(part.result is not None for part in round_.parts.values())
             if not round_.closed or results < quorum.minimum(state.rules, len(round_.parts)):
                 fresh = TaskId(state.id, state.generation, round_.number, 1)

@@ -1,7 +1,8 @@
 """A run's rounds: who is asked, who has answered, and when a round closes.
 
 A site that raised, crashed, lags or is gone takes one path: its part is marked absent, and
-`review` then decides whether the round closes, goes on waiting, or fails the run.
+`review` then decides whether the round closes, goes on waiting, or fails the run. A closed round
+opens again if its join finds that it cannot do without the absent sites.
 """
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from convoyfl.core import quorum
 from convoyfl.core.scribe import Scribe
 from convoyfl.core.state import Part, Round
+from convoyfl.core.unstated import Unstated
 from convoyfl.errors import Failure
 from convoyfl.jobs import FanOut
 from convoyfl.messages import TaskId, TaskResult
@@ -39,16 +41,46 @@ class Rounds:
         task = TaskId(state.id, state.generation, number, 1)
         parts = {site: Part(task) for site in fan_out.sites}
         state.round = Round(number, fan_out.required, fan_out.state, parts)
+        if unstated := Unstated.of(state.cursor):
+            state.round.awaits_all = unstated.awaits_all or state.cursor.step in state.refused_joins
         resting = [
             site
             for site in parts
             if state.members[site].rests_until > number and site not in fan_out.required
         ]
         spare = sum(s not in self.away and not state.members[s].refusal for s in parts)
-        if spare - len(resting) >= self._needed():
+        if spare - len(resting) >= self._needed() and not state.round.awaits_all:
             for site in resting:
                 parts[site].absent = state.members[site].last_error
         return state.round
+
+    def reopen(self, round_: Round, reason: str) -> bool:
+        """The join has refused to run without the absent sites. Returns whether the run goes on.
+
+        Sites that were only lost, slow or resting are asked again and waited for. If one has
+        failed, so does the run, and the round is left open so that a resume asks that site again.
+        """
+        state = self._state
+        round_.closed = False
+        absent = {site: part.absent for site, part in round_.parts.items() if part.absent}
+        failed = [
+            site
+            for site, failure in absent.items()
+            if state.members[site].refusal
+            or (failure.kind in ERRORS and failure.round == round_.number)
+        ]
+        if failed or round_.awaits_all:
+            self._end_for(absent, (failed or list(absent))[0], reason)
+            return False
+        round_.awaits_all = True
+        state.refused_joins = state.refused_joins | {state.cursor.step or "": reason}
+        for site in absent:
+            task = round_.parts[site].task
+            fresh = TaskId(state.id, state.generation, round_.number, task.attempt + 1)
+            round_.parts[site] = Part(fresh)
+        text = f"Round {round_.number} waits for {listing(absent, most=20)} after all."
+        self._scribe.record("notice", f"{text} {reason}")
+        return True
 
     def dispatch(self, round_: Round, now: float) -> None:
         for site, part in round_.parts.items():
@@ -103,7 +135,8 @@ class Rounds:
         round_ = self._state.round
         if round_ is None or site not in self.pending:
             raise ValueError(f"The run is not waiting for a result from {site}.")
-        if site in round_.required or self._reported + len(self.pending) <= self._needed():
+        is_needed = site in round_.required or self._is_awaiting_all(round_)
+        if is_needed or self._reported + len(self.pending) <= self._needed():
             raise ValueError(
                 f"Round {round_.number} cannot be joined without {site}. Stop the run, and "
                 "resume it with a policy that allows that."
@@ -170,6 +203,8 @@ class Rounds:
         if self._reported + len(self.pending) < needed or not self.pending.issuperset(missing):
             self._fail(round_, [site for site in missing if site not in self.pending])
             return
+        if self._is_awaiting_all(round_):
+            missing = list(self.pending)
         away = self.away & self.pending
         working = len(self.pending) - len(away)
         if self._reported >= needed and not missing:
@@ -186,8 +221,16 @@ class Rounds:
                 f"Round {round_.number} waited {duration(rules.quorum_timeout)} (quorum_timeout) "
                 f"for {listing(sorted(away))}, and cannot be joined without them."
             )
+            if reason := self._state.refused_joins.get(self._state.cursor.step or ""):
+                text += f"\n{reason}"
+            elif round_.awaits_all:
+                text += " If the join is right without them, add require=[] to the fan-out."
             origin = min(away.intersection(missing) or away)
             self._scribe.fail(self._scribe.failure(origin, "lost", text, self._state.cursor.step))
+
+    def _is_awaiting_all(self, round_: Round) -> bool:
+        """Once any site is absent, waiting for the rest would not help the join."""
+        return round_.awaits_all and self._reported + len(self.pending) == len(round_.parts)
 
     def _close(self, round_: Round, now: float) -> None:
         state, scribe = self._state, self._scribe
@@ -209,7 +252,6 @@ class Rounds:
     def _fail(self, round_: Round, required: list[str]) -> None:
         absent = {site: part.absent for site, part in round_.parts.items() if part.absent}
         errors = [site for site, failure in absent.items() if failure.kind in ERRORS]
-        cause = absent[(required or errors or list(absent))[0]]
         if required:
             reason = f"Round {round_.number} requires {listing(required)}."
         else:
@@ -217,6 +259,11 @@ class Rounds:
                 f"Round {round_.number} needs {self._needed()} of its {len(round_.parts)} sites "
                 f"(min_collaborators), and lacks {listing(absent, most=20)}."
             )
+        self._end_for(absent, (required or errors or list(absent))[0], reason)
+
+    def _end_for(self, absent: dict[str, Failure], culprit: str, reason: str) -> None:
+        """Fail the run with one absent site's own failure, and why the round cannot bear it."""
+        cause = absent[culprit]
         others = [f"  {site}: {f.summary}" for site, f in absent.items() if f is not cause][:20]
         text = "\n".join([cause.error_traceback.rstrip(), "", reason, *others])
         self._scribe.end("failed", replace(cause, error_traceback=text))

@@ -129,6 +129,11 @@ class ActiveRun:
 
     def aggregator_failed(self, failed: Failed, now: float) -> None:
         state, scribe = self.state, self.scribe
+        if failed.needs_absent_sites and state.round:
+            if self.rounds.reopen(state.round, failed.text):
+                scribe.dismiss()
+                self._dispatch(state.round, now)
+            return
         failure = scribe.failure(failed.origin or AGGREGATOR, failed.kind, failed.text, failed.step)
         if not failed.retry or state.tries >= state.rules.retries:
             scribe.fail(failure)

@@ -37,6 +37,9 @@ class Round(Struct):
     state: Packed
     parts: dict[str, Part]
     closed: bool = False
+    # The join needs every site, though the flow has not said so. Lost and slow sites are waited
+    # for. After an error the round closes as usual, and it is the join that gives the reason.
+    awaits_all: bool = False
 
 
 class Member(Struct, array_like=True):
@@ -79,6 +82,8 @@ class RunState(Struct):
     tries: int = 0
     restarts: int = 0
     failure: Failure | None = None
+    # Site steps whose join has refused to run in an absence, each with the reason that it gave.
+    refused_joins: dict[str, str] = {}
 
     @property
     def invitation(self) -> Invitation:

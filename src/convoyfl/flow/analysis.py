@@ -9,7 +9,6 @@ from typing import Any
 
 from convoyfl.codec.code import functions_in, nested_code
 from convoyfl.errors import FlowError
-from convoyfl.flow.positions import PositionScan
 from convoyfl.flow.spec import FLSpec
 from convoyfl.flow.steps import accepts, location, place_of, steps_of
 from convoyfl.flow.transitions import objection
@@ -41,7 +40,7 @@ def check(flow_class: type) -> None:
                 "@collaborator. Only the aggregator receives the sites' results, so mark it "
                 "@aggregator or remove the parameter."
             )
-    for name in _reachable(flow_class, "start", through=("aggregator", "collaborator")):
+    for name in reachable(flow_class, "start", through=("aggregator", "collaborator")):
         _check_next_calls(flow_class, name)
 
 
@@ -134,7 +133,8 @@ def names_used(flow_class: type, step: str) -> set[str]:
     return set().union(*(_words(each.__code__) for each in functions_used(flow_class, step)))
 
 
-def _reachable(flow_class: type, first: str, through: tuple[str, ...]) -> list[str]:
+def reachable(flow_class: type, first: str, through: tuple[str, ...]) -> list[str]:
+    """A step and those that may follow it, going on only from steps at the places in `through`."""
     steps, found = steps_of(flow_class), [first]
     for name in found:
         if name != "end" and steps[name] in through:
@@ -154,45 +154,3 @@ def underscored_at_sites(flow_class: type) -> set[str]:
     if "checkpoint" in named:
         named.add("_checkpoint")
     return {name for name in named if name[:1] == "_"}
-
-
-def positional_joins(flow_class: type) -> dict[str, str]:
-    """The joins that would pair sites with the wrong data if one were absent, each with why."""
-    found = {}
-    for name, place in steps_of(flow_class).items():
-        if place == "aggregator" and accepts(flow_class, name, 1):
-            for function in _definitions(flow_class, name):
-                if reason := _positional_use(flow_class, function, 1, set()):
-                    found[name] = reason
-    return found
-
-
-def leads_to_positional_join(flow_class: type, site_step: str) -> bool:
-    positional = positional_joins(flow_class)
-    reached = _reachable(flow_class, site_step, through=("collaborator",))
-    joins = [name for name in reached if place_of(flow_class, name) == "aggregator"]
-    return any(name in positional for name in joins) if joins else bool(positional)
-
-
-def _positional_use(
-    flow_class: type, function: Any, given: int | str, seen: set[Any]
-) -> str | None:
-    """`given` is the position or the name of the parameter that has an item per site."""
-    tree = _tree(function)
-    if tree is None or (function, given) in seen:
-        return None
-    seen.add((function, given))
-    names = dict(enumerate(each.arg for each in [*tree.args.posonlyargs, *tree.args.args]))
-    scan = PositionScan(tree, given if isinstance(given, str) else names.get(given, ""))
-    if found := scan.positional_use():
-        code = function.__code__
-        return f"{code.co_filename}:{code.co_firstlineno + found[0] - 1} {found[1]}"
-    for name, is_method, position in scan.handed_to():
-        helpers = _definitions(flow_class, name) if is_method else [function.__globals__.get(name)]
-        for helper in helpers:
-            if isinstance(helper, FunctionType) and helper.__globals__ is function.__globals__:
-                offset = is_method and helper.__code__.co_varnames[:1] in (("self",), ("cls",))
-                parameter = position if isinstance(position, str) else position + offset
-                if reason := _positional_use(flow_class, helper, parameter, seen):
-                    return reason
-    return None

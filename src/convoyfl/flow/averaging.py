@@ -1,6 +1,7 @@
 """Federated averaging of arrays, tensors, their containers and torch modules."""
 
 import copy
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl.codec.walk import has_base, is_tensor_type
+from convoyfl.flow.blame import BadModel, with_site_names
 from convoyfl.flow.copying import deep_copy
 from convoyfl.flow.sums import Bits, Blender, RunningSum
 
@@ -27,7 +29,8 @@ def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any
     come from a generator are added up one at a time, and only the first is kept.
 
     Raises ValueError, naming the input and the tensor, if the models differ in keys or shapes or
-    hold NaN or infinity, and if a weight is negative or they sum to zero.
+    hold NaN or infinity, and if a weight is negative or they sum to zero. In a join, an input
+    that can be traced to a site is named by that site, and any other by its position.
     """
     for name, given in ("models", models), ("weights", weights):
         if isinstance(given, Mapping | set | frozenset):
@@ -35,14 +38,22 @@ def fedavg(models: Iterable[Any], weights: Iterable[float] | None = None) -> Any
                 f"fedavg takes {name} as a list, in the order of the inputs, and not as a "
                 f"{type(given).__name__}."
             )
-    shares = None if weights is None else _shares(weights)
+    given_weights = [] if weights is None else list(weights)
+    try:
+        shares = None if weights is None else _shares(given_weights)
+    except BadModel as fault:
+        at_hand = itertools.islice(models, len(given_weights))
+        raise with_site_names(fault, dict(enumerate(at_hand)), given_weights) from None
     if isinstance(models, Iterator):
         return _Stream(shares).average(models)
     inputs = list(models)
     _check_count(len(inputs), shares)
     with closing(Blender(shares or _shares([1] * len(inputs)))) as blend:
         small = _all_at_once(inputs, blend)
-        return _Average(blend).of(inputs, "model") if small is None else small
+        try:
+            return _Average(blend).of(inputs, "model") if small is None else small
+        except BadModel as fault:
+            raise with_site_names(fault, dict(enumerate(inputs))) from None
 
 
 def _all_at_once(models: list[Any], blend: Blender) -> Any:
@@ -69,7 +80,7 @@ def _shares(weights: Iterable[float]) -> list[float]:
     numbers = [float(weight) for weight in weights]
     for index, weight in enumerate(numbers):
         if not 0 <= weight < math.inf:
-            raise ValueError(f"The weight of input {index} is {weight}. Weights must be 0 or more.")
+            raise BadModel("The weight of ", index, f" is {weight}. Weights must be 0 or more.")
     total = math.fsum(numbers)
     if numbers and total == 0:
         raise ValueError("The weights sum to zero. At least one must be positive.")
@@ -97,9 +108,8 @@ class _Average:
         family = _family(first)
         for index, value in enumerate(values, self._skipped):
             if type(value) is not type(first) and _family(value) != family:
-                raise ValueError(
-                    f"{path} is a {type(value).__name__} in input {index} but a "
-                    f"{type(first).__name__} in input 0."
+                raise _unlike(
+                    f"{path} is a {type(value).__name__}", index, f"a {type(first).__name__}"
                 )
         if family in ("array", "tensor"):
             # Tied weights are averaged once and stay tied.
@@ -119,7 +129,7 @@ class _Average:
             if value.keys() != first.keys():
                 odd = next(key for key in (*first, *value) if (key in first) != (key in value))
                 verb = "lacks" if odd in first else "has"
-                raise ValueError(f"Input {index} {verb} {path}[{odd!r}], unlike input 0.")
+                raise BadModel(index, f" {verb} {path}[{odd!r}], unlike ", 0, ".")
         result: Any = copy.copy(first) if isinstance(first, dict) else {}
         for key in first:
             result[key] = self.of([value[key] for value in values], f"{path}[{key!r}]")
@@ -129,9 +139,7 @@ class _Average:
         first = values[0]
         for index, value in enumerate(values, self._skipped):
             if len(value) != len(first):
-                raise ValueError(
-                    f"{path} has {len(value)} items in input {index} but {len(first)} in input 0."
-                )
+                raise _unlike(f"{path} has {len(value)} items", index, str(len(first)))
         columns = enumerate(zip(*values, strict=True))
         items = [self.of(list(column), f"{path}[{index}]") for index, column in columns]
         kind: Any = type(first)
@@ -163,7 +171,7 @@ class _Average:
         if first is None or isinstance(first, str | bytes):
             for index, value in enumerate(values, self._skipped):
                 if value != first:
-                    raise ValueError(f"{path} is no number, and differs in inputs 0 and {index}.")
+                    raise BadModel(f"{path} is no number, and differs in ", 0, " and ", index, ".")
             return first
         raise TypeError(
             f"fedavg cannot average {path}, a {type(first).__name__}. Give it arrays, tensors, "
@@ -208,10 +216,8 @@ class _Average:
         first = values[0]
         for index, value in enumerate(values, self._skipped):
             if value.shape != first.shape or value.dtype != first.dtype:
-                raise ValueError(
-                    f"{path} has shape {tuple(value.shape)} and dtype {value.dtype} in input "
-                    f"{index}, but {tuple(first.shape)} and {first.dtype} in input 0."
-                )
+                odd = f"{path} has shape {tuple(value.shape)} and dtype {value.dtype}"
+                raise _unlike(odd, index, f"{tuple(first.shape)} and {first.dtype}")
 
 
 class _Stream(_Average):
@@ -232,7 +238,13 @@ class _Stream(_Average):
             if self._weights is None or self._count < len(self._weights):
                 first = first if self._count else model
                 self._skipped, self._paths = self._count - 1, {}
-                self.of([first, model], "model")
+                try:
+                    self.of([first, model], "model")
+                except BadModel as fault:
+                    # One object that is filled again and again is no longer any one site's.
+                    is_refilled = self._count > 0 and model is first
+                    at_hand = {} if is_refilled else {0: first, self._count: model}
+                    raise with_site_names(fault, at_hand) from None
                 self._done.clear()
             self._count += 1
         _check_count(self._count, self._weights)
@@ -254,6 +266,10 @@ class _Stream(_Average):
 
     def _finish(self, arrays: list[NDArray[Any]], path: str, bits: Bits | None) -> NDArray[Any]:
         return self._sums.pop(path).finish()
+
+
+def _unlike(odd: str, index: int, usual: str) -> BadModel:
+    return BadModel(f"{odd} in ", index, f", but {usual} in ", 0, ".")
 
 
 def _identity(value: Any) -> Any:

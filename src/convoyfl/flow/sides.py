@@ -72,7 +72,7 @@ class _Side:
         shown = [each for each in self.private if each not in self.hidden]
         shadowed = {each: attributes[each] for each in shown if each in attributes}
         attributes.update({each: self.private[each] for each in shown})
-        active = flow._convoy_step = ActiveStep(flow, name, shown, self.metrics)
+        active = flow._convoy_step = ActiveStep(flow, name, shown, self.metrics, *arguments)
         token = running_step.set(active)
         try:
             getattr(type(flow), name)(flow, *arguments)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl.codec import mapped
+from convoyfl.flow.blame import BadModel
 
 _BLOCK = 1 << 15  # elements summed at a time: the wide sum then stays in the processor's cache
 _SMALL = 1024  # elements in an array, on average
@@ -193,4 +194,4 @@ def _identical(flats: list[Array]) -> bool:
 def _require_finite(block: Array, path: str, index: int) -> None:
     if not np.isfinite(block).all():
         what = "NaN" if np.isnan(block).any() else "infinity"
-        raise ValueError(f"{path} holds {what} in input {index}, so it cannot be averaged.")
+        raise BadModel(f"{path} holds {what} in ", index, ", so it cannot be averaged.")

@@ -1,7 +1,7 @@
 """What `self.next(...)` may ask for, and what it does to the caller's attributes."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +68,7 @@ class ActiveStep:
     name: str
     private: Collection[str]
     metrics: list[Metric]
+    inputs: Sequence[Any] = ()  # at a join
     cursor: Cursor | None = None
     called_at: str = ""
     _removed: dict[str, Any] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from convoyfl.codec.nodes import SCRIPT_MODULE
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.flow import analysis
+from convoyfl.flow.joins import advice, verdict
 from convoyfl.flow.spec import FLSpec
 from convoyfl.flow.steps import place_of, steps_of
 from convoyfl.messages import Experiment, Packed, TypeRule
@@ -84,9 +85,8 @@ class Shipment:
 
     def notices(self, experiment: Experiment) -> list[str]:
         notices = [
-            f"The join {name!r} needs all its sites, because {reason}, and an absence would shift "
-            'that. To go on without a site, use inputs["name"], or give require= to the fan-out.'
-            for name, reason in analysis.positional_joins(self._class).items()
+            advice.at_submission(join, doubt)
+            for join, doubt in verdict.positional_joins(self._class).items()
         ]
         if values := experiment.bundle.values:
             shown = (f"{key.partition(':')[2]} = {_short(text)}" for key, text in values.items())

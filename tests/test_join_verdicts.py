@@ -1,0 +1,130 @@
+"""Which joins may run without a site.
+
+The files in `joins/` hold the bodies of joins, with a blank line between two. What follows
+`# then` is the body of the next aggregator step. The sites are a, b and c, and a is absent.
+"""
+
+import copy
+import importlib.util
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from flows import join_helpers
+
+from convoyfl.flow.joins.reading import Attendance
+from convoyfl.flow.joins.verdict import doubt_about, positional_joins
+from convoyfl.flow.spec import RuntimeView, blank
+
+SITES = ["a", "b", "c"]
+MODULE = """\
+import collections, copy, functools, itertools, math, operator, random, statistics
+import numpy as np
+import torch
+from flows import join_helpers as helpers
+from convoyfl import FLSpec, aggregator, collaborator, fedavg, log_metrics
+
+SHARES = [0.5, 0.25, 0.25]
+exec("def unreadable(values): return sum(values) / 3")
+
+class Flow(FLSpec):
+    @collaborator
+    def work(self):
+        self.scaled = self.x / len(self.sites)
+        self.next(self.join)
+
+    @aggregator
+    def join(self, inputs):
+{join}
+        self.next(self.after)
+
+    @aggregator
+    def after(self):
+{after}
+        self.next(self.work, foreach="sites")
+"""
+JOIN_LINE = MODULE.splitlines().index("{join}") + 1
+
+
+def bodies(name):
+    return (Path(__file__).parent / "joins" / name).read_text().strip().split("\n\n")
+
+
+def aggregators_state():
+    return {
+        "sites": list(SITES),
+        "site_count": 3,
+        "shares": [0.5, 0.25, 0.25],
+        "share_of": {"a": 0.5, "b": 0.25, "c": 0.25},
+        "sizes": {"a": 10, "b": 10, "c": 20},
+        "all_samples": 40,
+        "history": {site: [] for site in SITES},
+        "previous": None,
+        "round": 3,
+        "lr": 0.1,
+        "mean": 0.0,
+        "total": 0,
+        "w": np.zeros(3),
+        "velocity": np.zeros(3),
+        "model": torch.nn.Linear(3, 2),
+        "fixed": join_helpers.Fixed(3),
+        "by_three": join_helpers.divider(3),
+        "momentum": join_helpers.Momentum(),
+    }
+
+
+@pytest.fixture
+def flow_with(tmp_path, monkeypatch):
+    def flow_with(body):
+        join, _, after = body.partition("\n# then\n")
+        path = tmp_path / "joined.py"
+        join, after = (textwrap.indent(each, " " * 8) for each in (join, after))
+        path.write_text(MODULE.format(join=join, after=after))
+        spec = importlib.util.spec_from_file_location("joined", path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, "joined", module)
+        spec.loader.exec_module(module)
+        return blank(module.Flow, RuntimeView(SITES), aggregators_state())
+
+    return flow_with
+
+
+def doubt_without_a(flow):
+    private = {"secret_total": 40, "batches": [(torch.ones(2, 3), torch.ones(2))]}
+    return doubt_about(flow, private, "work", "join", Attendance(SITES, SITES, ["a"]))
+
+
+@pytest.mark.parametrize("body", bodies("misled.txt"))
+def test_a_join_that_an_absence_would_mislead_is_doubted(flow_with, body):
+    doubt = doubt_without_a(flow_with(body))
+    assert doubt and "could not be followed" not in doubt.problem
+
+
+@pytest.mark.parametrize("body", bodies("sound.txt"))
+def test_a_sound_join_goes_on(flow_with, body):
+    flow = flow_with(body)
+    assert doubt_without_a(flow) is None
+    assert positional_joins(type(flow)) == {}
+
+
+def test_the_line_with_the_factor_is_named(flow_with):
+    doubt = doubt_without_a(flow_with("total = sum(i.x for i in inputs)\nself.mean = total / 3"))
+    assert doubt.where.endswith(f"joined.py:{JOIN_LINE + 1}")
+
+
+def test_live_values_settle_which_branch_counts(flow_with):
+    flow = flow_with("if self.round == 1:\n    self.mean = sum(i.x for i in inputs) / 3")
+    assert doubt_without_a(flow) is None
+    flow.round = 1
+    assert doubt_without_a(flow)
+
+
+def test_reading_a_join_changes_nothing(flow_with):
+    body = "self.history['b'].append(1)\nself.shares.pop()\nself.w = self.momentum(0, [1])"
+    flow = flow_with(body)
+    before = copy.deepcopy((flow.history, flow.shares, vars(flow.momentum)))
+    doubt_without_a(flow)
+    assert (flow.history, flow.shares, vars(flow.momentum)) == before
