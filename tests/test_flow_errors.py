@@ -26,7 +26,9 @@ def define(tmp_path, monkeypatch):
     def define(**steps):
         body = "\n\n".join(textwrap.indent(each, "    ") for each in (SOUND | steps).values())
         path = tmp_path / "malformed.py"
-        path.write_text(f"import numpy as np; from convoyfl import *\n\nclass Flow(FLSpec):\n{body}\n")
+        path.write_text(
+            f"import numpy as np; from convoyfl import *\n\nclass Flow(FLSpec):\n{body}\n"
+        )
         spec = importlib.util.spec_from_file_location("malformed", path)
         monkeypatch.setitem(sys.modules, "malformed", importlib.util.module_from_spec(spec))
         spec.loader.exec_module(sys.modules["malformed"])

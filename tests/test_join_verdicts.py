@@ -97,13 +97,13 @@ def doubt_without_a(flow):
     return doubt_about(flow, private, "work", "join", Attendance(SITES, SITES, ["a"]))
 
 
-@pytest.mark.parametrize("body", bodies("misled.txt"))
+@pytest.mark.parametrize("body", bodies("misled.txt"), ids=str)
 def test_a_join_that_an_absence_would_mislead_is_doubted(flow_with, body):
     doubt = doubt_without_a(flow_with(body))
     assert doubt and "could not be followed" not in doubt.problem
 
 
-@pytest.mark.parametrize("body", bodies("sound.txt"))
+@pytest.mark.parametrize("body", bodies("sound.txt"), ids=str)
 def test_a_sound_join_goes_on(flow_with, body):
     flow = flow_with(body)
     assert doubt_without_a(flow) is None

@@ -97,3 +97,44 @@ class Momentum:
 class Update(NamedTuple):
     value: float
     count: int
+
+
+class Strategy:
+    def __init__(self, expected=None):
+        self.expected = expected
+
+    def aggregate(self, results):
+        return self.total(results) / self.divisor(results)
+
+    @staticmethod
+    def total(results):
+        return sum(each.x for each in results)
+
+    def divisor(self, results):
+        return len(results)
+
+
+class Expecting(Strategy):
+    def __init__(self, sites):
+        super().__init__(len(sites))
+
+    def divisor(self, results):
+        return self.expected or super().divisor(results)
+
+
+def add_trees(first, second):
+    if isinstance(first, dict):
+        return {key: add_trees(first[key], second[key]) for key in first}
+    return first + second
+
+
+def scale_tree(tree, factor):
+    if isinstance(tree, dict):
+        return {key: scale_tree(value, factor) for key, value in tree.items()}
+    return tree * factor
+
+
+@torch.no_grad()
+def add_into(target, source, weight):
+    for ours, theirs in zip(target.parameters(), source.parameters(), strict=True):
+        ours.add_(weight * theirs)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl.codec.walk import has_base, is_tensor_type
-from convoyfl.flow.blame import BadModel, with_site_names
+from convoyfl.flow.blame import BadModel, is_same_memory, with_site_names
 from convoyfl.flow.copying import deep_copy
 from convoyfl.flow.sums import Bits, Blender, RunningSum
 
@@ -242,7 +242,7 @@ class _Stream(_Average):
                     self.of([first, model], "model")
                 except BadModel as fault:
                     # One object that is filled again and again is no longer any one site's.
-                    is_refilled = self._count > 0 and model is first
+                    is_refilled = self._count > 0 and is_same_memory(first, model)
                     at_hand = {} if is_refilled else {0: first, self._count: model}
                     raise with_site_names(fault, at_hand) from None
                 self._done.clear()

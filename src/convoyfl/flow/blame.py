@@ -51,6 +51,11 @@ def with_site_names(
     return ValueError(fault.worded(sites))
 
 
+def is_same_memory(first: Any, second: Any) -> bool:
+    """Whether two models are one set of arrays, as when a generator fills it again and again."""
+    return set(map(_address, _numbers_in(first))) == set(map(_address, _numbers_in(second)))
+
+
 def _owner(model: Any, results: list[Any]) -> str | None:
     """The one site from which all of a model's numbers that can be traced have come."""
     leaves = list(_numbers_in(model))

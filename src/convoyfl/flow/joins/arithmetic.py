@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from convoyfl.flow.joins.reading import Reading, length_of
-from convoyfl.flow.joins.sequences import element, pair_up
+from convoyfl.flow.joins.sequences import blank_of_length, element, pair_up
 from convoyfl.flow.joins.values import (
     OUTSIDE,
     UNKNOWN,
@@ -129,7 +129,7 @@ def compare(reading: Reading, how: ast.cmpop, left: Value, right: Value) -> Valu
 
 def concatenated(left: Value, right: Value) -> Value:
     """One list after another. It follows the sites if either does."""
-    listed = right if right.is_partial else left
+    listed = right if right.axis in (Axis.REPORTED, Axis.PADDED) else left
     items = [*left.contents, *right.contents] or [OUTSIDE]
     item = items[0] if len(items) == 1 else blend(items)
     is_added_up = left.carried and left.carried[-1].axis is Axis.REPORTED
@@ -167,8 +167,12 @@ def _repeated(reading: Reading, left: Value, right: Value) -> Value | None:
         if items.is_list and not items.axis and not times.axis:
             item = element(reading, items)
             if times.counted:
-                return per_site(item, is_list=True)
-            return per_site(item, Axis.ALL if reading.is_site_count(times) else None, is_list=True)
+                return per_site(
+                    item, Axis.PADDED if times.from_all else Axis.REPORTED, is_list=True
+                )
+            if times.from_all:
+                return per_site(item, Axis.ALL, is_list=True)
+            return Value(known=blank_of_length(times), item=item, is_list=True)
     return None
 
 
@@ -190,9 +194,18 @@ def _on_scalars(reading: Reading, how: Operator, left: Value, right: Value) -> V
     if (how is ast.Pow and right.position) or (how is ast.Mod and left.position):
         if left.is_outside or right.is_outside:
             reading.doubt("treats a site by its position in `inputs`", certain=True)
+    elif how is ast.Pow and left.degree > 0 and (right.degree or _is_one_share(reading, right)):
+        return _scaled(reading, left, right, dividing=False)  # a geometric mean
     elif how is ast.Pow and right.number is not None:
         return raised(reading, left, right.number)
     return blend([left, right])
+
+
+def _is_one_share(reading: Reading, exponent: Value) -> bool:
+    number = exponent.number
+    return exponent.from_all or (
+        number is not None and 0 < number < 0.5 and reading.is_equal_share(number)
+    )
 
 
 def raised(reading: Reading, base: Value, exponent: float) -> Value:
@@ -207,7 +220,9 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
         left, right = right, left
     is_accumulating = bool(left.carried) and (not right.carried or left.carried != right.carried)
     if is_accumulating:
-        for loop in left.carried:
+        # A loop over all the sites around one over `inputs` only matches up names.
+        reported = [loop for loop in left.carried if loop.axis is Axis.REPORTED]
+        for loop in reported or left.carried:
             if loop not in right.carried and (loop.axis is not Axis.PADDED or right.reported):
                 right = total(reading, right.but(filtered=loop.filtered), loop.axis)
     elif left.each != right.each:
@@ -217,6 +232,13 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
     if is_rest and right.degree > 0 and right.reported and not is_accumulating:
         reading.doubt("takes a total over `inputs` from the number of all the sites")
     result = blend([left, right]).but(carried=left.carried if is_accumulating else ())
+    if is_rest and right.counted:
+        return result.but(from_all=True)
+    if result.degree > 0:  # adding a whole round's total leaves it a total of those who reported
+        result = result.but(
+            from_all=any(v.from_all and not v.reported for v in (left, right))
+            and not is_accumulating
+        )
     if result.each:
         result = result.but(factor=strongest(v.factor for v in (left, right) if v.each))
     elif result.reported:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from convoyfl.flow.joins import arithmetic, library, sequences
-from convoyfl.flow.joins.expressions import SITE_RESULT, YIELDED, Expressions
+from convoyfl.flow.joins.expressions import SITE_RESULT, YIELDED, Expressions, Recursing
 from convoyfl.flow.joins.memory import Closure, Instance, Parent, Partial, Scope, lasting
 from convoyfl.flow.joins.reading import Reading
 from convoyfl.flow.joins.sequences import element, iterated
@@ -108,7 +108,8 @@ class Calls(Expressions, ABC):
     def _method(
         self, node: ast.Attribute, arguments: list[Value], keywords: Keywords, scope: Scope
     ) -> Value:
-        receiver, name = self.evaluate(node.value, scope), node.attr
+        receiver = self.evaluate(node.value, scope)
+        name = node.attr
         live = receiver.known
         if live is self.flow and name == "next":
             return OUTSIDE
@@ -231,14 +232,16 @@ class Calls(Expressions, ABC):
             fields = [each.name for each in dataclasses.fields(kind) if each.init]
         given = dict(zip(fields, arguments, strict=False)) | keywords
         if issubclass(kind, tuple):
-            by_position: dict[Any, Value] = {n: given[name] for n, name in enumerate(fields) if name in given}
+            by_position: dict[Any, Value] = {
+                n: given[name] for n, name in enumerate(fields) if name in given
+            }
             return Value(parts=by_position | given)
         instance = Value(known=Instance(kind))
         if fields:
             for name, value in given.items():
                 self.memory.writes[self.memory.slot(instance.known, name)] = value
             constructor, arguments, keywords = getattr(kind, "__post_init__", None), [], {}
-        if is_users(constructor):
+        if is_users(constructor) or isinstance(constructor, Closure):
             self.call(Value(known=constructor), [instance, *arguments], keywords)
         return instance
 
@@ -246,8 +249,8 @@ class Calls(Expressions, ABC):
         self, definition: Definition, scope: Scope, arguments: list[Value], keywords: Keywords
     ) -> Value:
         memory = self.memory
-        if definition in self._open:
-            return blend([*arguments, *keywords.values()])  # the outer call is reading it already
+        if self._open.count(definition) > 1:
+            raise Recursing
         scope.receiver = arguments[0] if arguments else None
         for name, value in self._parameters(definition.args, scope, arguments, keywords).items():
             memory.writes[memory.slot(scope, name)] = value
@@ -260,6 +263,8 @@ class Calls(Expressions, ABC):
                 return self.evaluate(definition.body, scope)
             if self.run_block(definition.body, scope) or not scope.exits:
                 scope.exits.append((Value(known=None), memory.writes))
+        except Recursing:  # no base case could be told apart
+            return blend([*arguments, *keywords.values()])
         finally:
             self._open.pop()
         memory.merge(before, [writes for _, writes in scope.exits])
@@ -397,7 +402,7 @@ def _is_users_class(kind: type) -> bool:
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
         return True
     members = (member for base in kind.__mro__ for member in vars(base).values())
-    return any(is_users(getattr(member, "__func__", member)) for member in members)
+    return any(isinstance(m, Closure) or is_users(getattr(m, "__func__", m)) for m in members)
 
 
 def _leads_to_users_code(live: Any) -> bool:

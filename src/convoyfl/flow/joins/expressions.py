@@ -47,6 +47,10 @@ class TooLong(Exception):
     """The code has more paths than can be read in reasonable time."""
 
 
+class Recursing(Exception):
+    """Abandons a branch that recurses once more, which leaves the function's base case."""
+
+
 class Expressions(ABC):
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
@@ -199,7 +203,7 @@ class Expressions(ABC):
         kind = live.kind if isinstance(live, Instance) else type(live)
         member = self._look_up(live, name)
         on_class = inspect.getattr_static(live if isinstance(live, type) else kind, name, None)
-        if member is on_class and hasattr(type(member), "__get__"):
+        if member is on_class and (hasattr(type(member), "__get__") or isinstance(member, Closure)):
             return self.bind(member, owner, live if isinstance(live, type) else kind)
         if not owner.is_outside:  # the object has since been given what the sites sent
             return inside(owner, blend([owner]))
@@ -236,7 +240,8 @@ class Expressions(ABC):
         live = parent.receiver.known
         kind = live.kind if isinstance(live, Instance) else type(live)
         bases = (live if isinstance(live, type) else kind).__mro__
-        for base in bases[bases.index(parent.after) + 1 :]:
+        later = bases[bases.index(parent.after) + 1 :] if parent.after in bases else ()
+        for base in later:
             if name in vars(base):
                 return self.bind(vars(base)[name], parent.receiver, bases[0])
         return OUTSIDE
@@ -294,12 +299,17 @@ class Expressions(ABC):
         return functools.reduce(self.memory.one_of, possible)
 
     def _conditional(self, then: ast.expr, otherwise: ast.expr, scope: Scope) -> Value:
-        values = self.evaluate(then, scope), self.evaluate(otherwise, scope)
+        values = []
+        for node in then, otherwise:
+            with suppress(Recursing):
+                values.append(self.evaluate(node, scope))
+        if not values:
+            raise Recursing
         loop = self.reading.loops[-1] if self.reading.loops else None
         has_filler = {each.is_outside for each in values} == {True, False}
         if loop and loop.by_name and has_filler:
             loop.axis = Axis.PADDED
-        result = self.memory.one_of(*values)
+        result = functools.reduce(self.memory.one_of, values)
         return result.but(reported=True) if loop and loop.filtered else result
 
     def _compare(self, how: ast.cmpop, left: Value, right: Value) -> Value:
@@ -382,7 +392,7 @@ class Expressions(ABC):
             axis = Axis.REPORTED if result.is_partial else loop.axis
             traits = {"key": result.key, "is_list": result.is_list, "filtered": filtered}
             return per_site(item, axis, ranked=source.ranked, **traits)
-        if self.reading.has_item_for_all(source) and item.is_outside and not inner:
+        if self.reading.has_number_for_all(source) and item.is_outside and not inner:
             return per_site(item, Axis.ALL, key=result.key, is_list=result.is_list)
         return result.but(each=item.each and not result.axis)
 
@@ -400,8 +410,6 @@ YIELDED = "<yielded>"  # the hidden variable in which a generator's items gather
 
 
 def _has_slots(live: Any) -> bool:
-    return (
-        (hasattr(type(live), "__slots__")
-        and length_of(live) is None)
-        or hasattr(type(live), "_fields")
+    return (hasattr(type(live), "__slots__") and length_of(live) is None) or hasattr(
+        type(live), "_fields"
     )

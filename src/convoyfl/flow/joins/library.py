@@ -106,7 +106,7 @@ def _any_function(call: Call) -> Value:
     "FloatTensor from_numpy fromiter copy deepcopy clone detach cpu cuda to numpy tolist item "
     "float float32 float64 double half int long astype type round abs fabs absolute ceil floor "
     "squeeze unsqueeze expand_dims contiguous flatten ravel vstack concatenate cat hstack tqdm "
-    "Series deque state_dict parameters buffers get_weights Parameter nan_to_num str"
+    "deque state_dict parameters buffers get_weights Parameter nan_to_num str"
 )
 def _same(call: Call) -> Value:
     value = call.first
@@ -172,7 +172,8 @@ def _without_size(call: Call) -> Value:
 
 @_rule("len size numel")
 def _length(call: Call) -> Value:
-    value, axis = call.first, call.option(1, "dim", "axis")
+    value = call.first
+    axis = call.option(1, "dim", "axis")
     if value.is_partial and (axis is None or axis.number == value.dimension):
         return COUNT.but(reported=value.filtered, filtered=value.filtered)
     length = length_of(value.known) if call.name == "len" else None
@@ -208,10 +209,7 @@ def _allocate(call: Call) -> Value:
         if size.counted or size.from_all:
             axis = Axis.REPORTED if size.counted else Axis.ALL
             return per_site(item, axis, dimension=dimension)
-    sizes = [size.number for size in shape.values()]
-    if sizes[0] is not None and 0 <= sizes[0] < 10_000:
-        return Value(known=(0,) * int(sizes[0]), factor=item.factor)  # only its length matters
-    return OUTSIDE
+    return Value(known=sequences.blank_of_length(shape.get(0, OUTSIDE)), factor=item.factor)
 
 
 @_rule("zeros_like ones_like empty_like full_like zero fill")
@@ -333,7 +331,8 @@ def _items(call: Call) -> Value:
 
 @_rule("get setdefault")
 def _get(call: Call) -> Value:
-    reading, key = call.reading, call.option(1) or OUTSIDE
+    reading = call.reading
+    key = call.option(1) or OUTSIDE
     if call.first.is_partial and key.name_of is Axis.ALL and reading.loops:
         if reading.loops[-1].axis is Axis.ALL:
             has_filler = call.option(2) is not None
@@ -368,14 +367,14 @@ def _unique(call: Call) -> Value:
     return labels
 
 
-@_rule("DataFrame")
+@_rule("DataFrame Series")
 def _table(call: Call) -> Value:
     """A table is read as a dict of columns, each with an item per site."""
     columns = [each for each in call.first.contents if each.axis]
     pair_up(call.reading, [call.first, *filter(None, [call.option(1, "index")])])
     if columns:
         pair_up(call.reading, list(call.first.parts.values()))
-    elif call.first.axis and not call.first.key:
+    elif call.name == "DataFrame" and call.first.axis and not call.first.key:
         return sequences.transposed(call.reading, call.first)
     return call.first
 
@@ -406,13 +405,13 @@ def _reduced(call: Call, reduce: Callable[[Reading, Value, Axis | None], Value])
     return reduce(call.reading, item, value.axis)
 
 
-@_rule("sum fsum nansum reduce_sum add_n count_nonzero cumsum")
+@_rule("sum fsum nansum reduce_sum add_n count_nonzero cumsum accumulate prod")
 def _sum(call: Call) -> Value:
     start = call.option(1, "start")
     if start and start.is_list:
         return call.first
     result = _reduced(call, total)
-    return per_site(result, call.first.axis) if call.name == "cumsum" else result
+    return per_site(result, call.first.axis) if call.name in ("cumsum", "accumulate") else result
 
 
 @_rule(

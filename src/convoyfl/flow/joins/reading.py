@@ -92,6 +92,11 @@ class Reading:
         length = len(value.parts) if value.is_list and value.parts else length_of(value.known)
         return value.key is None and not isinstance(value.known, Mapping) and length in self._sizes
 
+    def has_number_for_all(self, value: Value) -> bool:
+        """Like `has_item_for_all`, but only for a live list or vector of plain numbers."""
+        is_listed = self.has_item_for_all(value) and _is_plain_collection(value.known)
+        return is_listed and all(isinstance(each, Real) for each in value.known)
+
     def exceeds_site_count(self, number: float) -> bool:
         return number > max(self._sizes, default=0)
 

@@ -6,6 +6,7 @@ last item are taken to mean "any site's". Names, unlike positions, stay true in 
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from convoyfl.flow.joins.reading import Reading, is_array, length_of
 from convoyfl.flow.joins.values import (
@@ -192,6 +193,12 @@ ENDLESS = object()  # the `known` of `itertools.count()` and `itertools.repeat(x
 
 def is_endless(value: Value) -> bool:
     return value.known is ENDLESS
+
+
+def blank_of_length(length: Value) -> Any:
+    """A stand-in for a new list or array, of which only the length matters."""
+    number = length.number
+    return (0,) * int(number) if number is not None and 0 <= number < 10_000 else UNKNOWN
 
 
 def _picked(reading: Reading, container: Value) -> Value:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from convoyfl.flow.joins import arithmetic, sequences
 from convoyfl.flow.joins.calls import Calls
+from convoyfl.flow.joins.expressions import Recursing
 from convoyfl.flow.joins.memory import Closure, Scope, Writes, lasting
 from convoyfl.flow.joins.sequences import element, iterated
 from convoyfl.flow.joins.values import OUTSIDE, UNKNOWN, Axis, Loop, Slot, Value, blend, flat
@@ -65,6 +66,11 @@ class Reader(Calls):
                 return self._match(node, scope)
             case ast.FunctionDef(name):
                 self._bind(name, Value(known=Closure(node, scope)), scope)
+            case ast.ClassDef(name, bases=[], decorator_list=[], body=body):
+                methods = {
+                    m.name: Closure(m, scope) for m in body if isinstance(m, ast.FunctionDef)
+                }
+                self._bind(name, Value(known=type(name, (), methods)), scope)
             case ast.Global(names) | ast.Nonlocal(names):
                 scope.shared.update(names)
             case ast.Import() | ast.ImportFrom():
@@ -115,6 +121,8 @@ class Reader(Calls):
         owner = self.evaluate(node, scope)
         if owner.known is self.flow:
             self.reading.confirm(flat(value).doubts)
+            if value.key and value.key.position:
+                self.reading.doubt("labels the results by their positions in `inputs`")
         if lasting(owner) is not UNKNOWN:
             self.memory.writes[self.memory.slot(owner.known, name)] = value.but(home=None)
         elif name == "data":
@@ -163,11 +171,13 @@ class Reader(Calls):
     # Branches
 
     def _branch(self, blocks: list[list[ast.stmt]], scope: Scope) -> bool:
-        before, outcomes = self.memory.writes, []
+        before = self.memory.writes
+        outcomes = []
         for block in blocks:
             self.memory.writes = dict(before)
-            if self.run_block(block, scope):
-                outcomes.append(self.memory.writes)
+            with suppress(Recursing):
+                if self.run_block(block, scope):
+                    outcomes.append(self.memory.writes)
         self.memory.merge(before, outcomes or [before])
         return bool(outcomes)
 
@@ -217,10 +227,20 @@ class Reader(Calls):
         and in a loop over sites they are marked as carried, which makes adding to them a total.
         A second trial finds the counters among them, since a body may use one before it counts.
         """
-        memory, reading = self.memory, self.reading
+        outer = self.reading.loops
         loop = Loop(axis) if axis else None
-        reading.loops += [loop] if loop else []
-        before, doubts = dict(memory.writes), dict(reading.doubts)
+        self.reading.loops = [*outer, loop] if loop else outer
+        try:
+            self._read_loop(loop, body)
+        finally:
+            self.reading.loops = outer
+        return loop
+
+    def _read_loop(self, loop: Loop | None, body: Callable[[], object]) -> None:
+        memory = self.memory
+        reading = self.reading
+        before = dict(memory.writes)
+        doubts = dict(reading.doubts)
         body()
         changed = self._changed_since(before)
         if changed:
@@ -229,13 +249,12 @@ class Reader(Calls):
                 memory.writes = dict(start)
                 body()
                 start |= self._counters(changed, loop)
-            memory.writes, reading.doubts = start, doubts
+            memory.writes = start
+            reading.doubts = doubts
             body()
         if loop:
-            reading.loops.pop()
             for slot in changed:
                 memory.writes[slot] = _released(memory.writes[slot], loop)
-        return loop
 
     def _changed_since(self, before: Writes) -> Writes:
         """The earlier value of each slot that had one and has been written since."""

@@ -1,6 +1,7 @@
 """Whether a join needs all its sites: asked once before the run, and again in an absence."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from convoyfl.flow.analysis import names_used, reachable
@@ -38,7 +39,7 @@ def doubt_about(
     `flow` and `private` are the aggregator's, as the join would find them.
     """
     walk = _Walk(flow, private, attendance)
-    reading = walk.read(join, site_step)
+    reading = walk.read(join, _Walk(flow, {}, attendance).read_sites(site_step))
     if not reading.doubts or reading.reads_absent:
         return None
     # Live values skip branches, and the flow may read `inputs.absent` in one of those.
@@ -60,10 +61,10 @@ class _Walk:
         self._steps = steps_of(self._class)
         self._visited: set[tuple[str, str]] = set()
 
-    def read(self, join: str, site_step: str | None = None) -> Reading:
+    def read(self, join: str, attributes: Mapping[str, Value] = {}) -> Reading:
+        """`attributes` describes those of the sites' attributes of which more is known."""
         try:
-            scaled = self._scaled_at_sites(site_step) if site_step else {}
-            self._step(join, _inputs(Axis.REPORTED, scaled))
+            self._step(join, _inputs(Axis.REPORTED, attributes))
             reads_absent = self._reading.reads_absent
             self._reader.trusts_state = False
             self._follow(join, self._memory.writes)
@@ -80,24 +81,31 @@ class _Walk:
         step = Value(known=getattr(self._class, name))
         self._reader.call(step, [Value(known=self._reader.flow), *arguments], {})
 
-    def _scaled_at_sites(self, first: str) -> dict[str, Value]:
-        """The attributes that the sites themselves scale by their number, or by their shares."""
-        memory, flow = self._memory, self._reader.flow
+    def read_sites(self, first: str) -> dict[str, Value]:
+        """The attributes by which the sites' results bring in knowledge of all the sites.
+
+        Those are values that a site scales by their number, and lists over them that it hands back.
+        """
+        reading = self._reading
+        flow = self._reader.flow
         self._reader.trusts_state = False
         self._enter_site()
         for name in reachable(self._class, first, through=("collaborator",)):
             if place_of(self._class, name) == "collaborator":
-                self._step(name)
-        scaled = {}
-        for name, value in memory.attributes_of(flow):
+                with suppress(Exception):  # intricate training code says nothing against the join
+                    self._step(name)
+        written = dict(self._memory.attributes_of(flow))
+        found = {}
+        for name, value in written.items():
             factor = flat(value).factor
             if factor and factor.suspicion is Suspicion.SITE_COUNT:
-                scaled[name] = Value(reported=True, factor=factor)
-        memory.writes = {}
-        self._reading.doubts = {}
-        self._reading.checks_presence = False
-        self._reader.trusts_state = True
-        return scaled
+                found[name] = Value(reported=True, factor=factor)
+        for name, live in vars(flow).items():
+            sent = reading.describe(live)
+            is_over_sites = sent.is_list and (sent.axis or reading.has_number_for_all(sent))
+            if is_over_sites and name not in written:
+                found[name] = sent
+        return found
 
     def _enter_site(self) -> None:
         slot = self._memory.slot(self._reader.flow, "input")
@@ -124,6 +132,6 @@ class _Walk:
                 self._follow(name, memory.writes)
 
 
-def _inputs(axis: Axis, attributes: dict[str, Value]) -> Value:
-    parts: dict[Any, Value] = {"input": Value(name_of=axis), **attributes}
+def _inputs(axis: Axis, attributes: Mapping[str, Value]) -> Value:
+    parts: dict[Any, Value] = {"input": Value(name_of=Axis.REPORTED), **attributes}
     return per_site(Value(known=SITE_RESULT, reported=True, parts=parts), axis, is_list=True)
