@@ -128,3 +128,17 @@ def test_reading_a_join_changes_nothing(flow_with):
     before = copy.deepcopy((flow.history, flow.shares, vars(flow.momentum)))
     doubt_without_a(flow)
     assert (flow.history, flow.shares, vars(flow.momentum)) == before
+
+
+def test_a_join_whose_own_source_is_gone_is_doubted(flow_with):
+    flow = flow_with("self.mean = np.mean([i.x for i in inputs])")
+    join = type(flow).join
+    join.__code__ = join.__code__.replace(co_filename="<gone>")
+    assert "source cannot be read" in doubt_without_a(flow).problem
+
+
+def test_a_rate_is_doubted_only_where_it_is_one_sites_share(flow_with):
+    flow = flow_with("self.w += 0.25 * sum(i.vector for i in inputs)")
+    four = [*SITES, "d"]
+    assert doubt_without_a(flow) is None
+    assert doubt_about(flow, {}, "work", "join", Attendance(four, four, ["a"]))

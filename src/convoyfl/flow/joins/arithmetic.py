@@ -244,7 +244,8 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
     elif result.reported:
         result = result.but(factor=None)
     for state, update in (left, right), (right, left):
-        if state.stored and not state.each and update.degree > 0 and update.reported:
+        is_state = state.stored or (state.is_end and how is ast.Sub)
+        if is_state and not state.each and update.degree > 0 and update.reported:
             rates = [each for each in update.doubts if each.suspicion is Suspicion.RATE]
             reading.withdraw(rates)
             return result.but(degree=0) if rates else result.but(running=True)
@@ -293,6 +294,8 @@ def _divisor(reading: Reading, subject: Value, divisor: Value) -> Doubt | None:
 def _multiplier(reading: Reading, subject: Value, by: Value) -> Doubt | None:
     if by.position and subject.each and subject.reported and not subject.carried:
         reading.doubt("weights a site by its position in `inputs`", certain=True)
+    if subject.is_end and by.shares > 0:
+        reading.doubt("takes the first or last of `inputs` for one particular site")
     number = by.number
     if number is not None and reading.is_equal_share(number):
         return Doubt(reading.where, f"multiplies by {number:.3g}, one site's share of the whole")

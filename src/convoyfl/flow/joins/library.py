@@ -34,6 +34,7 @@ OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(
         ["div", "divide", "truediv", "true_divide", "floordiv", "floor_divide"], ast.Div
     ),
+    **dict.fromkeys(["Fraction", "divmod"], ast.Div),
     **dict.fromkeys(["pow", "power"], ast.Pow),
 }
 
@@ -86,13 +87,16 @@ def _any_function(call: Call) -> Value:
     result = blend(call.all)
     listed = [each for each in call.all if each.axis]
     if any(each.is_partial for each in listed):
-        if any(map(reading.has_item_for_all, call.all)) or any(v.from_all for v in call.all):
+        if any(map(reading.has_item_for_all, call.all)) or result.from_all:
             reading.doubt(f"gives {call.name}() both `inputs` and knowledge of all the sites")
         return per_site(result, dimension=listed[0].dimension)
     if listed:
         return per_site(result, listed[0].axis)
     if any(map(reading.has_item_for_all, call.all)) and any(v.position for v in call.all):
         reading.doubt(f"gives {call.name}() a position in `inputs` for another list")
+    is_given_count = any(each.from_all and each.is_outside for each in call.all)
+    if is_given_count and result.reported and result.degree > 0 and not result.running:
+        reading.doubt(f"gives {call.name}() both a total over `inputs` and the number of all sites")
     if result.running:  # a model that totals were added to is being used, not averaged
         return result.but(degree=0, running=False)
     return result.but(counted=False, position=False) if result.reported else result

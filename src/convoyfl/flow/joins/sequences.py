@@ -42,6 +42,7 @@ def inside(container: Value, item: Value) -> Value:
     """An item, with what it inherits from the collection in which it lies."""
     return item.but(
         each=item.each or container.each,
+        is_end=item.is_end or container.is_end,
         carried=() if container.axis else container.carried or item.carried,
         home=container.home or item.home,
         is_part=bool(container.home) or item.is_part,
@@ -90,9 +91,9 @@ def subscript(reading: Reading, container: Value, index: Value) -> Value:
         return per_site(item, Axis.REPORTED if is_by_name else index.axis)
     if _is_position_elsewhere(container, index):
         reading.doubt(_IN_ANOTHER_LIST, certain=True)
-    if container.is_outside and (live := _live_item(reading, container, index)):
-        return inside(container, live)
     item = element(reading, container)
+    if container.is_outside and (live := _live_item(reading, container, index)):
+        return inside(container, live.but(shares=item.shares, name_of=item.name_of))
     if index.each and (index.name_of or container.axis or reading.has_item_for_all(container)):
         return item.but(each=True, carried=())
     return item.but(each=container.each or (index.each and not item.carried and item.is_outside))
@@ -119,6 +120,8 @@ def sliced(reading: Reading, container: Value, bounds: Sequence[Value | None]) -
 
 def with_item(reading: Reading, container: Value, index: Value, item: Value) -> Value:
     """The container after `container[index] = item`."""
+    if item.is_end and index.name_of is Axis.ALL and not index.each:
+        reading.doubt("takes the first or last of `inputs` for one particular site")
     changed = container.but(known=UNKNOWN)
     item = item.but(home=None, carried=())
     if _is_constant_key(index) and not container.axis:
@@ -223,7 +226,9 @@ def _from_partial(reading: Reading, container: Value, index: Value) -> Value:
         # A number that a site reports may be its place among all the sites.
         reading.doubt(_BY_POSITION, certain=index.number is not None)
     is_current = index.each or (index.counted and bool(index.carried))
-    return element(reading, container) if is_current else _picked(reading, container)
+    if is_current:
+        return element(reading, container)
+    return _picked(reading, container).but(is_end=index.number in (0, -1) and not container.ranked)
 
 
 def _check_name(reading: Reading, name: Value) -> None:

@@ -71,6 +71,7 @@ class Value:
     doubts: frozenset[Doubt] = frozenset()  # withdrawn if this total is divided by another
 
     each: bool = False  # belongs to the site that a loop is at
+    is_end: bool = False  # belongs to whichever site is first, or last, in `inputs`
     name_of: Axis | None = None  # is the name of one of these sites
     carried: tuple[Loop, ...] = ()  # the loops that hand it from one site to the next
 
