@@ -142,3 +142,9 @@ def test_a_rate_is_doubted_only_where_it_is_one_sites_share(flow_with):
     four = [*SITES, "d"]
     assert doubt_without_a(flow) is None
     assert doubt_about(flow, {}, "work", "join", Attendance(four, four, ["a"]))
+
+
+def test_weights_that_are_divided_by_a_stored_total_are_doubted_at_the_division(flow_with):
+    body = "total = sum(i.x * i.n for i in inputs)\nself.mean = total / self.all_samples"
+    doubt = doubt_without_a(flow_with(body))
+    assert doubt.where.endswith(f":{JOIN_LINE + 1}") and doubt.problem.startswith("divides")

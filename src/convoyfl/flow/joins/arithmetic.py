@@ -301,7 +301,8 @@ def _multiplier(reading: Reading, subject: Value, by: Value) -> Doubt | None:
         return Doubt(reading.where, f"multiplies by {number:.3g}, one site's share of the whole")
     if by.shares > 0 and subject.is_outside:
         return Doubt(reading.where, "weights by shares that add up only with every site")
-    if by.degree or (subject.is_outside and not subject.each):
+    is_average = by.reported and not by.each
+    if by.degree or is_average or (subject.is_outside and not subject.each):
         return None
     if number is not None and (number == 0 or abs(number) >= 1):
         return None

@@ -32,6 +32,9 @@ from convoyfl.flow.joins.values import (
 Keywords = dict[str, Value]
 
 _LOADERS = ("load_state_dict", "set_weights", "copy_", "assign", "fit")
+_SPREAD = object()  # the `known` of a list that `*` spreads over an unknown number of arguments
+_ANY_ATTRIBUTE = "<computed name>"  # where `getattr` and `setattr` meet if the name is not constant
+_KEY = "<key>"  # the keyword under which an `attrgetter` or `itemgetter` keeps its argument
 
 
 class Calls(Expressions, ABC):
@@ -381,11 +384,6 @@ class Calls(Expressions, ABC):
         if not items.axis:
             return Value(item=item, is_list=True, each=items.each)
         return per_site(item, items.axis, ranked=is_ranked, is_list=True, filtered=items.filtered)
-
-
-_SPREAD = object()  # the `known` of a list that `*` spreads over an unknown number of arguments
-_ANY_ATTRIBUTE = "<computed name>"
-_KEY = "<key>"
 
 
 def _item_at() -> None:

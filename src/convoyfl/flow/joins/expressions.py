@@ -30,6 +30,7 @@ from convoyfl.flow.joins.values import (
 
 RUNTIME = object()  # the `known` of `self.runtime`
 SITE_RESULT = object()  # the `known` of an item of `inputs`
+YIELDED = "<yielded>"  # the hidden variable in which a generator's items gather
 
 _MOST_EXPRESSIONS = 300_000  # a few seconds' worth
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
@@ -52,6 +53,8 @@ class Recursing(Exception):
 
 
 class Expressions(ABC):
+    """The first third of the reader. `Calls` and `Reader` supply the abstract methods."""
+
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
         self.memory = Memory(reading)
@@ -404,9 +407,6 @@ class Expressions(ABC):
             arithmetic.concatenated(so_far, value) if is_many else sequences.appended(so_far, value)
         )
         self.memory.writes[slot] = grown
-
-
-YIELDED = "<yielded>"  # the hidden variable in which a generator's items gather
 
 
 def _has_slots(live: Any) -> bool:

@@ -41,6 +41,9 @@ class Reading:
     def suspect(self, total: Value, factor: Doubt) -> Value:
         """Doubt a scaled total for now. Dividing it by another total will withdraw the doubt."""
         doubt = replace(factor, raised_at=self.node)
+        # Weights that were divided by the wrong thing are better told of at the division.
+        if factor.suspicion >= Suspicion.WEIGHT:
+            self.withdraw([each for each in total.doubts if each.suspicion is Suspicion.WEIGHT])
         self.doubts.setdefault(doubt, True)
         return total.but(factor=None, doubts=total.doubts | {doubt})
 

@@ -21,6 +21,8 @@ from convoyfl.flow.joins.values import (
     row,
 )
 
+ENDLESS = object()  # the `known` of `itertools.count()` and `itertools.repeat(x)`
+
 _BY_POSITION = "picks from `inputs` by position"
 _IN_ANOTHER_LIST = "uses a position in `inputs` for a list that is not made from it"
 
@@ -189,9 +191,6 @@ def transposed(reading: Reading, rows: Value) -> Value:
         return per_site(Value(item=element(reading, one)), one.axis)
     columns = {key: per_site(part, rows.axis) for key, part in one.parts.items()}
     return Value(item=per_site(element(reading, one), rows.axis), parts=columns)
-
-
-ENDLESS = object()  # the `known` of `itertools.count()` and `itertools.repeat(x)`
 
 
 def is_endless(value: Value) -> bool:
