@@ -299,7 +299,7 @@ def _multiplier(reading: Reading, subject: Value, by: Value) -> Doubt | None:
     number = by.number
     if number is not None and reading.is_equal_share(number):
         return Doubt(reading.where, f"multiplies by {number:.3g}, one site's share of the whole")
-    if by.shares > 0 and subject.is_outside:
+    if by.shares > 0 and (subject.is_outside or (by.degree > 0 and not subject.each)):
         return Doubt(reading.where, "weights by shares that add up only with every site")
     is_average = by.reported and not by.each
     if by.degree or is_average or (subject.is_outside and not subject.each):
