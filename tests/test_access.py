@@ -252,7 +252,7 @@ def test_a_directors_expired_certificate_is_reported_as_such(federation):
 
 def test_another_protocol_version_gets_a_message_that_names_both(federation, monkeypatch):
     monkeypatch.setattr(connection, "PROTOCOL", 99)
-    with pytest.raises(ConvoyError, match=r"protocol 99 .* the Director protocol 1 "):
+    with pytest.raises(ConvoyError, match=r"protocol 99 .* the Director protocol 2 "):
         federation.runtime().status()
 
 

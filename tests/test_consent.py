@@ -11,7 +11,7 @@ from flows.stateful import Stateful, participants
 from support import convoy, convoy_json, failure_of, finish, kinds, python, start, until, write
 
 from convoyfl import ConvoyError, ExperimentFailed, Policy
-from convoyfl.core.envoy import Holding
+from convoyfl.core.holding import Holding
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.operator import Site
 from convoyfl.envoy.results import own_results
@@ -140,7 +140,8 @@ def offered_twice(tmp_path):
 
 
 def test_approving_by_no_name_is_refused_while_another_source_is_undecided(offered_twice):
-    offered_twice.journal.execute("UPDATE sources SET verdict = 'pending'")
+    for flow_class in ("First", "Second"):
+        offered_twice.journal.set_verdict(Bundle([], "flow", flow_class).source_hash, "pending")
     with pytest.raises(ConvoyError, match="by the hash"):
         offered_twice.decide(None, "approved")
 

@@ -93,18 +93,20 @@ def test_a_site_keeps_a_failed_runs_state_until_the_run_is_deleted(federation, t
     until(lambda: stored(envoy, run) == 0 and stored(federation.envoys["b"], run) == 0)
 
 
-def test_leftover_files_are_swept_at_start(federation, tmp_path):
-    run = finish(federation, Scripted(tmp_path, size=MODEL))
+def test_a_start_sweeps_what_is_known_to_be_over_and_nothing_else(federation, tmp_path):
+    run, deleted = (finish(federation, Scripted(tmp_path, size=MODEL)) for _ in range(2))
+    convoy("delete", deleted.id, "--identity", federation.identity)
     until_all_wait(federation)
     federation.director.kill()
     runs = federation.director.folder / "runs"
-    (runs / "never-recorded").mkdir()
-    strays = [runs / "never-recorded" / "blob", runs / run.id / "aggregator" / f"{'0' * 32}.part"]
+    unknown = write(runs / "never-recorded" / "blob", "perhaps the only copy")
+    strays = [runs / deleted.id / "blob", runs / run.id / "aggregator" / f"{'0' * 32}.part"]
     for path in strays:
-        path.write_bytes(b"left over")
+        write(path, "left over")
     federation.director.start()
     until(lambda: not any(path.exists() for path in strays))
-    assert run.state()["model"][0] == 6
+    assert run.state()["model"][0] == 6 and unknown.exists()
+    assert "does not know never-recorded" in federation.director.log.read_text()
 
 
 def test_a_nodes_own_results_stay_until_its_operator_deletes_them(new_federation, tmp_path):
@@ -312,7 +314,7 @@ def test_a_newer_storage_format_is_refused_and_left_alone(tmp_path):
     with closing(sqlite3.connect(tmp_path / "journal.sqlite")) as journal:
         journal.execute("PRAGMA user_version = 99")
     before = (tmp_path / "journal.sqlite").read_bytes()
-    assert "storage format 99, which is newer than the format 1" in convoy(
+    assert "storage format 99, which is newer than the format 2" in convoy(
         "director", "start", tmp_path, status=1
     )
     assert (tmp_path / "journal.sqlite").read_bytes() == before

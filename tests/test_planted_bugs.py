@@ -6,9 +6,12 @@ import textwrap
 import pytest
 from simulation.director import Director
 from simulation.histories import play_all, reorders
+from simulation.old_copies import play_old_copies
 
 from convoyfl.core.director import DirectorCore
 from convoyfl.core.envoy import EnvoyCore
+from convoyfl.core.holding import Holding
+from convoyfl.core.past import Recollection
 from convoyfl.core.rounds import Rounds
 from convoyfl.core.run import ActiveRun
 from convoyfl.core.scribe import Scribe
@@ -60,6 +63,34 @@ BUGS = {
     "a site works before its operator agrees": (
         *(EnvoyCore, "reviewed", "if not self.is_willing():", "if False:"),
     ),
+    "a task is not told what has left from its base": (
+        *(EnvoyCore, "_run_when_ready", "RunTask(self.task, released)", "RunTask(self.task, None)"),
+    ),
+    "a site forgets what has left along with the state that was not counted": (
+        *(EnvoyCore, "_begin", "holding.states = base"),
+        "holding.states = base; holding.releases = []",
+    ),
+    "a later result takes the place of the first that left": (
+        *(EnvoyCore, "worker_finished", "holding.released_from(self.task.base) is None", "True"),
+    ),
+    "a restarted Director forgets its earlier lives": (
+        *(Recollection, "after_saving", "[*self.past, Moment(life, 1)]", "[Moment(life, 1)]"),
+    ),
+}
+
+OLD_COPY_BUGS = {
+    "a site takes a settled run for a new one": (
+        *(EnvoyCore, "_settle", "self._settled.add(settlement.run)", "pass"),
+    ),
+    "a site takes tasks from a Director that does not know its last": (
+        *(Holding, "objection_to_director", "not includes(past, self.told_at)", "False"),
+    ),
+    "a site settles on an old copy's word": (
+        *(EnvoyCore, "_settle", " and not holding.objection_to_director(settlement.past)", ""),
+    ),
+    "a site goes on with a task whose id now means another": (
+        *(EnvoyCore, "ordered", " or has_gone_back", ""),
+    ),
 }
 
 REORDERING_BUGS = {
@@ -86,6 +117,13 @@ def test_the_simulation_catches(bug, monkeypatch):
     plant(monkeypatch, *BUGS[bug])
     with pytest.raises(AssertionError):
         play_all(range(3000))
+
+
+@pytest.mark.parametrize("bug", OLD_COPY_BUGS)
+def test_histories_with_an_old_copy_of_the_director_catch(bug, monkeypatch):
+    plant(monkeypatch, *OLD_COPY_BUGS[bug])
+    with pytest.raises(AssertionError):
+        play_old_copies(range(3000))
 
 
 @pytest.mark.parametrize("bug", REORDERING_BUGS)

@@ -24,6 +24,7 @@ from support import (
 )
 
 from convoyfl import ExperimentFailed
+from convoyfl.envoy.operator import Site
 from convoyfl.testing import Federation
 
 EVERY_TASK = sorted(f"{site}{round_}" for site in "ab" for round_ in (1, 2, 3, 4))
@@ -191,8 +192,8 @@ def test_a_site_that_lost_its_state_fails_by_name_and_never_starts_afresh(federa
     run = start(federation, flow)
     until(lambda: flow.calls("b", 2))
     envoy.kill()
-    for path in envoy.folder.glob("journal.sqlite*"):
-        path.unlink()
+    with closing(Site(envoy.folder)) as site:
+        site.delete(run.id)
     envoy.start()
     with pytest.raises(ExperimentFailed, match="b lacks its own state from round 1"):
         run.wait(60)

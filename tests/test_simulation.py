@@ -1,10 +1,12 @@
 """The promises through random histories, and the faults that those have found."""
 
 from simulation.histories import NO_ROOM, play_all, sites_for
-from simulation.world import World
+from simulation.old_copies import play_old_copies
+from simulation.world import RAISED, World
 
 from convoyfl.core.director import DirectorCore
-from convoyfl.core.envoy import EnvoyCore, Safeguards
+from convoyfl.core.envoy import EnvoyCore
+from convoyfl.core.holding import Safeguards
 from convoyfl.messages import Heartbeat, Invitation, Orders, Stance
 
 
@@ -15,6 +17,52 @@ def test_the_promises_hold_through_random_histories():
 def test_the_promises_hold_with_a_thousand_sites():
     assert sites_for(seed := 49_999) == 1000
     assert play_all([seed])["events"] > 50_000
+
+
+def test_no_old_copy_of_the_director_costs_a_site_anything():
+    assert play_old_copies(range(1500)) > 1000
+
+
+def test_an_old_copy_of_a_site_does_not_draw_again_for_a_result_that_it_has_forgotten():
+    world, refusals = World("a"), []
+    site, world.invariants.refused = world.envoys["a"], refusals.append
+    world.submit("r")
+    world.advance(9, lambda: site.started)
+    copy, world.step_outcome = dict(site.disk), lambda run: (0, RAISED)
+    world.advance(9)
+    site.crash()
+    site.disk, world.step_outcome = copy, lambda run: (0, None)
+    site.start()
+    world.director.resume("r", update=world.pack("other"))
+    world.advance(9)
+    assert len(site.started) == 1 and "no record of the result that it sent" in refusals[0]
+
+
+def test_what_has_left_a_site_is_remembered_after_its_operator_deletes_the_run():
+    world = World("a")
+    site = world.envoys["a"]
+    world.submit("r")
+    world.advance(9, lambda: site.started)
+    world.step_outcome = lambda run: (0, RAISED)
+    world.advance(9)
+    site.core.forget(site.core.holdings["r"].emptied())
+    world.step_outcome = lambda run: (0, None)
+    world.director.resume("r", update=world.pack("other"))
+    world.advance(9)
+    (join,) = world.unpack(world.state("r").checkpoint).joins
+    assert join["a"].released not in (None, join["a"].fingerprint)
+
+
+def test_accepting_new_data_sets_aside_the_failure_of_a_worker_that_began_before():
+    world = World("a")
+    site = world.envoys["a"]
+    world.step_outcome = lambda run: (5, None)
+    world.submit("r")
+    world.advance(9, lambda: site.core.worker == "preparing")
+    site.worker_died(NO_ROOM)
+    site.core.data_accepted()
+    world.advance(20)
+    assert world.joins("r") == ["a"] and world.failures("r") == []
 
 
 def test_a_seed_determines_its_history():

@@ -15,6 +15,9 @@ METRICS_PER_TASK = 100_000
 
 OUTPUT_BYTES_PER_SECOND = 256 * KIB
 OUTPUT_BURST_BYTES = 4 * MIB
+# What the Director keeps of a run's output, and as much again of its notices.
+OUTPUT_FIRST_BYTES = 2 * MIB
+OUTPUT_LATEST_BYTES = 6 * MIB
 
 # How often a Director or Envoy may restart under one step or task before that counts as its crash.
 RESTARTS = 100

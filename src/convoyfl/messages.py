@@ -239,11 +239,19 @@ class Stance(Struct, array_like=True, frozen=True):
     reason: str = ""  # beside "willing": why its tasks are bound to fail
 
 
+class Moment(Struct, array_like=True, frozen=True):
+    """A point in a run's history at the Director. See `core/past.py`."""
+
+    life: int  # drawn at each start of the Director
+    saves: int  # how often the run has been saved in that life
+
+
 class Settlement(Struct, array_like=True, frozen=True):
     """A run is over for good, so a site may drop what only resuming needed."""
 
     run: RunId
     base: TaskId | None
+    past: list[Moment] = []  # as in `Orders`
 
 
 class Load(Struct, array_like=True, frozen=True):
@@ -278,7 +286,9 @@ class Orders(Struct, array_like=True, frozen=True):
     answer: bool = False  # asks for a heartbeat at once
     # The newest heartbeat heard, and a count of the orders sent to the site. The count starts again
     # with the Director, but then the heartbeat is newer, so later orders always compare greater.
-    serial: tuple[int, int] | None = None
+    serial: tuple[int, int] = (0, 0)  # orders that keep this default are never obeyed
+    past: list[Moment] = []  # of the invitation's run: the last moment of each life
+    received: TaskId | None = None  # the site's last result, if no join has counted it
 
     @property
     def time_to_quit(self) -> bool:
@@ -305,7 +315,7 @@ class Offer(Struct, frozen=True):
 
 class Wanted(Struct, frozen=True):
     wanted: list[tuple[Digest, Count]]
-    allowed: int | None = None  # how many bytes may be sent before the Director allows more
+    allowed: Count  # how many bytes may be sent before the Director allows more
 
 
 # Small calls

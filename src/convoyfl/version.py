@@ -2,5 +2,5 @@
 
 __version__ = "0.1.0"
 
-PROTOCOL = 1
-STORAGE_FORMAT = 1
+PROTOCOL = 2
+STORAGE_FORMAT = 2

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from convoyfl.core.director import DirectorCore
+from convoyfl.core.past import Recollection, with_past
 from convoyfl.core.state import Drive, Record, RunState, Save, Send
 from convoyfl.jobs import Cursor, FanOut, StepDone
 from convoyfl.messages import ENDED, Resumption, Settlement, encode
@@ -31,9 +32,13 @@ class Director(Process):
     def __init__(self, world):
         self.records = []
         self._completed = {}  # decoded once, since every site may ask about these
+        self.recollections = {}  # these two outlive a crash, as `disk` does
+        self.deletions = {}
+        self._lives = 0
         super().__init__(world)
 
     def start(self):
+        self._lives += 1
         self.core, self.life = DirectorCore(self.world.now), new_scope()
         self.sessions, self.workers, self._unsaved, self._unwritten = {}, {}, {}, []
         states = [self.stored(run) for run in self.disk if run not in self._completed]
@@ -49,6 +54,19 @@ class Director(Process):
     def stored(self, run):
         return self._completed.get(run) or _decode(self.disk[run])
 
+    def copy_folder(self):
+        return dict(self.disk), dict(self.recollections), dict(self.deletions)
+
+    def restore_folder(self, copy):
+        self.crash()
+        self.disk, self.recollections, self.deletions = map(dict, copy)
+        states = map(_decode, self.disk.values())
+        self._completed = {state.id: state for state in states if state.status == "completed"}
+        self.start()
+
+    def recall(self, run):
+        return self.recollections.get(run) or Recollection()
+
     def commit(self):
         """Returns whether the Director is still alive."""
         if self._unsaved or self._unwritten:
@@ -58,6 +76,7 @@ class Director(Process):
                 if run in self.disk and state.generation > self.world.invariants.generation(run):
                     del self.disk[run]  # a resumed run goes to the end of the queue
                 self.disk[run] = encode(state)
+                self.recollections[run] = self.recall(run).after_saving(state, self._lives)
                 if state.status == "completed":
                     self._completed[run] = state
             self.world.invariants.committed(self._unsaved, self._unwritten)
@@ -83,7 +102,8 @@ class Director(Process):
             kind = type(action)
             if kind is Send:
                 if session := self.sessions.get(action.site):
-                    session.carry("orders", session.to_envoy, session.envoy.ordered, action.orders)
+                    orders = with_past(action.orders, action.site, self.recall)
+                    session.carry("orders", session.to_envoy, session.envoy.ordered, orders)
             elif kind is Drive:
                 self._drive(action.run, action.job)
             elif worker := self.workers.pop(action.run.id, None):
@@ -128,6 +148,7 @@ class Director(Process):
         if self.commit():
             state = self.stored(run)
             del self.disk[run]
+            self.deletions[run] = state
             self._completed.pop(run, None)
             self.world.invariants.deleted(run)
             self.core.deleted(state)
@@ -157,11 +178,11 @@ class Director(Process):
             self.core.disconnected(connection.envoy.name)
 
     def _settled(self, site, runs):
-        done = self._completed
+        over = (self._completed.get(run) or self.deletions.get(run) for run in runs)
         return [
-            Settlement(run, done[run].members[site].base if run in done else None)
-            for run in runs
-            if run in done or run not in self.disk
+            Settlement(state.id, state.members[site].base if site in state.members else None)
+            for state in over
+            if state
         ]
 
     # Aggregators

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import msgspec
 
 from convoyfl.core import envoy as core
+from convoyfl.core.holding import Holding, Safeguards
 from convoyfl.jobs import TaskDone
 from convoyfl.messages import Stance, TaskId, encode, heartbeat_period
 from simulation.network import Connection, new_scope
 from simulation.process import Process
 
-_decode = msgspec.msgpack.Decoder(core.Holding).decode
+_decode = msgspec.msgpack.Decoder(Holding).decode
 
 
 @dataclass(slots=True, eq=False)
@@ -20,6 +21,11 @@ class Work:
     task: TaskId
     given: tuple
     before: "Work | None"
+    released: str | None  # as the worker was told
+
+    @property
+    def fingerprint(self):
+        return repr(self.given)
 
 
 class Envoy(Process):
@@ -30,8 +36,8 @@ class Envoy(Process):
 
     def start(self):
         self._starts += 1
-        holdings = [each for each in map(_decode, self.disk.values()) if not each.settled]
-        self.core = core.EnvoyCore(self.name, str(self._starts), holdings, core.Safeguards())
+        holdings = list(map(_decode, self.disk.values()))
+        self.core = core.EnvoyCore(self.name, str(self._starts), holdings, Safeguards())
         self.life, self.connection = new_scope(), None
         self.worker, self._transfers, self._timer = [], [], []  # scopes, none of them open
         self._memory, self._lost_after = None, 30
@@ -44,6 +50,9 @@ class Envoy(Process):
         if self.connection:
             self.connection.close(noticed=not self.is_cut)
 
+    def stored(self, run):
+        return _decode(self.disk[run])
+
     def decide(self, answer, reason=""):
         self.answer = answer, reason
         if self.core and self.core.invitation:
@@ -54,6 +63,7 @@ class Envoy(Process):
             self._tell(self.core.worker_failed, failed)
 
     def ordered(self, connection, orders):
+        connection.has_brought_orders = True
         self.core.ordered(orders)
         new_pace, self._lost_after = orders.lost_after != self._lost_after, orders.lost_after
         self._act(new_pace)
@@ -113,15 +123,15 @@ class Envoy(Process):
 
     def _run(self, command):
         world, task = self.world, command.task
-        world.invariants.running(self, task.id, self._memory)
+        world.invariants.running(self, task.id, self._memory, command.released)
         self.started.append(task.id)
-        self._memory = Work(task.id, world.unpack(task.state), self._memory)
+        self._memory = Work(task.id, world.unpack(task.state), self._memory, command.released)
         seconds, failed = world.outcome(self.name, task.id)
         if failed:
             world.after(seconds, self.worker, self.worker_died, failed)
         else:
             own = world.own(self._memory)
-            done = TaskDone("join", own.graph, own, [], seconds, {})
+            done = TaskDone("join", own.graph, own, [], seconds, {}, [], self._memory.fingerprint)
             world.after(seconds, self.worker, self._tell, self.core.worker_finished, done)
 
     def _keep(self, command):
@@ -137,7 +147,9 @@ class Envoy(Process):
 
     def _deliver(self, command):
         assert self.core.is_willing(), "a result leaves a site that has not agreed"
-        if (connection := self.connection) and connection.is_open:
+        if command.result.state:
+            self.world.invariants.leaving(self.name, self.world.unpack(command.result.state))
+        if (connection := self.connection) and connection.is_open and connection.has_brought_orders:
             take = self.world.director.take_result
             connection.carry("results", connection.to_director, take, command.result)
 
@@ -150,4 +162,5 @@ _EFFECTS = {
     core.Keep: Envoy._keep,
     core.Tidy: lambda envoy, command: envoy._write(command.holding),
     core.Deliver: Envoy._deliver,
+    core.Complain: lambda envoy, command: envoy.world.invariants.refused(command.failed.text),
 }

@@ -47,6 +47,12 @@ class History:
         return 1 + int(self.draw() * most)
 
     def play(self):
+        self._make_trouble()
+        self._end_trouble()
+        self._finish_runs()
+        self._check_that_all_wait()
+
+    def _make_trouble(self):
         self._begin_trouble()
         for _ in range(self.pick([1, 1, 2, 2, 3])):
             self.submit()
@@ -57,9 +63,6 @@ class History:
             if self.director.core is None and self.draw() < 0.7:
                 self.director.start()
             self._strike(self.pick(faults))
-        self._end_trouble()
-        self._finish_runs()
-        self._check_that_all_wait()
 
     def _begin_trouble(self):
         world, network, draw, pick = self.world, self.world.network, self.draw, self.pick

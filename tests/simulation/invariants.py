@@ -28,6 +28,8 @@ class Invariants:
         self.world = world
         self.runs = {}
         self._on_disk = {}  # (site, run) -> the states that would survive the site's crash
+        self._left = {}  # (site, run, base) -> the results that have left the site from that base
+        self.issued = set()  # each site and task that the Director has committed
 
     def generation(self, run):
         return self.runs[run].generation
@@ -69,6 +71,8 @@ class Invariants:
             assert updates == facts.updates, "an update was lost, or applied twice"
             facts.status, facts.sites = state.status, state.sites
             facts.closed = bool(state.round and state.round.closed)
+            if state.round and self.world.notes_tasks:
+                self.issued.update((site, part.task) for site, part in state.round.parts.items())
         for record in records:
             if record.event.kind == "reported":
                 assert record.run in states, "a result was accepted and not saved"
@@ -100,7 +104,6 @@ class Invariants:
 
     def _failed(self, state, event):
         rules, kind, text = state.rules, event.failure.kind, event.failure.error_traceback
-        assert "lacks its own state" not in text, "a site lost its base"
         if kind == "policy" or (rules.stop_on_error and kind in ("exception", "crash", "storage")):
             is_over = state.status in ENDED or event.text == "trying again"
             assert is_over, "a run went on after an error that must end it"
@@ -141,7 +144,18 @@ class Invariants:
 
     # Sites
 
-    def running(self, envoy, task, work):
+    def refused(self, text):
+        raise AssertionError(f"a site refused its own Director: {text}")
+
+    def leaving(self, site, work):
+        self._left.setdefault((site, work.task.run, work.before), set()).add(work)
+
+    def running(self, envoy, task, work, released):
+        for left in self._left.get((envoy.name, task.run, work), ()):
+            # A task draws the base's own random numbers unless it is told of another task.
+            drew_them = left.released in (None, left.fingerprint)
+            is_named = released == left.fingerprint if drew_them else released is not None
+            assert is_named, "a task was not told of a result that had left from its base"
         facts = self.runs[task.run]
         assert envoy.core.is_willing(), "a site ran a task that it had not agreed to"
         is_committed = facts.generation >= task.generation and len(facts.joins) >= task.round - 1

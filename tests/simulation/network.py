@@ -55,6 +55,7 @@ class Connection:
         self.world, self.envoy = world, envoy
         self.is_open = True  # as the Envoy sees it
         self.was_accepted = False
+        self.has_brought_orders = False
         self.to_director, self.to_envoy = world.director.life, envoy.life
         self._arrivals = {}
 

@@ -35,6 +35,7 @@ class World(Agenda):
         self.outcome = lambda name, task: (1, None)
         self.step_outcome = lambda run: (0, None)
         self.mishap = lambda: None
+        self.notes_tasks = False  # in `invariants.issued`, which is slow with many sites
         self.flows = {}
         self.values = []
         self.invariants = Invariants(self)

@@ -12,12 +12,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from convoyfl import limits, tuning
+from convoyfl import background, limits, tuning
 from convoyfl.cli.output import show_audit, start_logging
 from convoyfl.errors import AGGREGATOR, ConvoyError, Unreachable
 from convoyfl.settings import ConfigFile, DirectorSettings, EnvoySettings
 from convoyfl.store.folder import make_private, write_private
-from convoyfl.text import check_name, printable
+from convoyfl.text import check_name, nearest_run, printable
 from convoyfl.transport.identity import (
     CARD,
     Credentials,
@@ -65,6 +65,25 @@ def revoke(options: Namespace) -> None:
 
     members.revoke(options.dir, options.name)
     print(f"{options.name} is revoked.")
+
+
+def accept(options: Namespace) -> None:
+    from convoyfl.director.journal import require_sound
+    from convoyfl.director.members import open_journal
+
+    run = options.run
+    with closing(open_journal(options.dir)) as journal:
+        state = journal.run(run)
+        if state is None:
+            hint = nearest_run(run, journal.run_ids(None)) or " `convoy runs` lists them."
+            raise ConvoyError(f"There is no run {run!r}.{hint}")
+        if require_sound(state).status == "completed":
+            raise ConvoyError(f"Run {run} is over, so there is nothing to accept.")
+        journal.accept_new_data(run, [state.own] if state.own else [])
+    print(
+        f"The aggregator of run {run} may go on with its data as it is now. If the run has failed, "
+        f"its owner resumes it: convoy resume {run}"
+    )
 
 
 def audit(options: Namespace) -> None:
@@ -195,7 +214,10 @@ def _own_credentials(options: Namespace, config: ConfigFile) -> Credentials | No
 def _run(
     options: Namespace, serve: Callable[[Callable[[], None]], Coroutine[Any, Any, None]]
 ) -> None:
-    """Serve until SIGTERM or Ctrl+C, or until the process that gave --parent-fd has gone."""
+    """Serve until SIGTERM or Ctrl+C, or until the process that gave --parent-fd has gone.
+
+    A fault in the background stops the node too, with status 1.
+    """
     tuning.allow_many_files()
     tuning.finish_before_yielding()
     tuning.share_one_heap()
@@ -205,8 +227,26 @@ def _run(
         if options.parent_fd is not None:
             os.write(options.parent_fd, b"!")
 
+    log = logging.getLogger("convoyfl")
+    faults: list[BaseException] = []
+
+    def log_fault(error: BaseException) -> None:
+        """Through the log, whose reader may take nothing but JSON."""
+        if error in faults:
+            return
+        faults.append(error)
+        if isinstance(error, ConvoyError | OSError):
+            log.critical(str(error))
+        else:
+            text = f"Stopping after an internal error, {error!r}. Start the node again to go on."
+            log.critical(text, exc_info=error)
+
     async def until_stopped() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(serve(on_ready))
+
+        def on_fault(error: BaseException) -> None:
+            log_fault(error)
+            stop()
 
         def stop() -> None:
             if options.parent_fd is not None:
@@ -220,13 +260,13 @@ def _run(
             loop.add_reader(
                 options.parent_fd, stop
             )  # a pipe's write end wakes when its reader closes
-        with suppress(asyncio.CancelledError):
+        with background.watched(on_fault), suppress(asyncio.CancelledError):
             await task
-        logging.getLogger("convoyfl").info("Stopped. Unfinished runs go on at the next start.")
 
     try:
         asyncio.run(until_stopped())
-    except (ConvoyError, OSError) as error:
-        # Through the log, whose reader may take nothing but JSON.
-        logging.getLogger("convoyfl").critical(str(error))
+    except Exception as error:
+        log_fault(error)
+    if faults:
         sys.exit(1)
+    log.info("Stopped. Unfinished runs go on at the next start.")

@@ -116,6 +116,8 @@ def _director_commands(parser: argparse.ArgumentParser) -> None:
     _command(
         commands, "revoke", "cli.nodes:revoke", "shut a site or user out at once", "DIR", "NAME"
     )
+    summary = "let a run go on though the aggregator's data has changed"
+    _command(commands, "accept", "cli.nodes:accept", summary, "DIR", "RUN")
     _json(_command(commands, "audit", "cli.nodes:audit", "show who did what", "DIR"))
 
 
@@ -144,6 +146,7 @@ def _envoy_commands(parser: argparse.ArgumentParser) -> None:
     command("approve", "let a source run, named by its hash or its run", "SOURCE?")
     command("reject", "refuse a source, named by its hash or its run", "SOURCE?")
     command("leave", "withdraw this site from a run", "RUN?")
+    command("accept", "let a run go on though this site's data has changed", "RUN")
     export = command("export", "hand over a run's private attributes and files", "RUN")
     _out(export, "FOLDER", "a new folder (default: ./RUN)", required=False)
     command("delete", "delete all that this site holds of a run", "RUN")

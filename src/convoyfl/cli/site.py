@@ -90,6 +90,15 @@ def leave(options: Namespace) -> None:
         print(f"This site has left run {site.leave(options.run)}.")
 
 
+def accept(options: Namespace) -> None:
+    with closing(Site(options.dir)) as site:
+        site.accept(options.run)
+    print(
+        f"This site may go on with run {options.run} on its data as it is now, from its next task. "
+        f"If the run has failed, its owner resumes it: convoy resume {options.run}"
+    )
+
+
 def export(options: Namespace) -> None:
     with closing(Site(options.dir)) as site, own_results(site, options.run) as (bundle, own, blobs):
         out = make_private(exporting.destination(options))
@@ -99,13 +108,24 @@ def export(options: Namespace) -> None:
             (out / "output.log").write_bytes(output)
         python = python_for(bundle, options.dir / "environments")
         exporting.export_private(bundle, own, blobs, out, python)  # last: the likeliest to fail
+        holding = site.journal.holding(options.run)
     print(exporting.summary(own, out))
+    if holding and holding.lacks_last_state and not holding.is_deleted:
+        print(
+            "These are not the run's final results: the site no longer had the state of its last "
+            "counted task when the run ended. If its folder is an old copy, restore the latest."
+        )
 
 
 def delete(options: Namespace) -> None:
     with closing(Site(options.dir)) as site:
-        site.delete(options.run)
+        is_scrubbed = site.delete(options.run)
     print(f"Deleted run {options.run} from this site.")
+    if not is_scrubbed:
+        print(
+            "Another program is using the journal, so traces stay in its files for now. The Envoy "
+            "removes them once that program is done, or at its next start."
+        )
 
 
 def audit(options: Namespace) -> None:

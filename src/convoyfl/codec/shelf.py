@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from convoyfl import limits
 from convoyfl.codec import mapped
+from convoyfl.disk import cause_and_cure, set_aside_damaged
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob, Packed, new_hash
 from convoyfl.spares import Spares
@@ -83,10 +84,10 @@ class Shelf:
                         start_writeback(file.fileno())
                 draft.replace(path)
             except OSError as error:
-                draft.unlink(missing_ok=True)
+                with suppress(OSError):
+                    draft.unlink()
                 raise StorageError(
-                    f"The state could not be written to {self.folder}: {error.strerror}. "
-                    "Make room there."
+                    f"The state could not be written to {self.folder}: {cause_and_cure(error)}"
                 ) from None
             self._sound[path] = _mark(path.stat())
         return blob
@@ -104,7 +105,7 @@ class Shelf:
             copy = aligned_memory(blob.size)
         if not self._is_sound(path, blob, copy):
             problem = "fails its checksum" if path.exists() else "is missing"
-            path.unlink(missing_ok=True)  # so that it is sent again, not taken as held
+            set_aside_damaged(path)
             raise StorageError(f"Stored state is damaged: {path} {problem}. It was not loaded.")
         if copy is not None:
             return copy
@@ -146,8 +147,11 @@ class Shelf:
         if status.st_size != blob.size:
             return False
         if copy is not None or self._sound.get(path) != _mark(status):
-            if _digest_of(path, blob.size, copy) != blob.digest:
-                return False
+            try:
+                if _digest_of(path, blob.size, copy) != blob.digest:
+                    return False
+            except OSError as error:
+                raise StorageError(f"{path} could not be read: {cause_and_cure(error)}") from None
             self._sound[path] = _mark(status)
         return True
 

@@ -2,17 +2,18 @@
 
 No result is ever acknowledged. The Envoy holds it, and the state behind it, until a later task
 names its base, and sends it again whenever the Director still asks for that task.
+
+Orders are not taken on trust where they would cost the site what it holds: see `Holding.objection`.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import Struct
-
+from convoyfl.core.holding import Holding, Release, Safeguards
+from convoyfl.core.past import includes
 from convoyfl.errors import Failure
 from convoyfl.jobs import Failed, TaskDone
 from convoyfl.messages import (
-    Blob,
     Heartbeat,
     Invitation,
     Orders,
@@ -22,57 +23,7 @@ from convoyfl.messages import (
     Task,
     TaskId,
     TaskResult,
-    TypeRule,
-    files_of,
 )
-
-
-class Safeguards(Struct, frozen=True, array_like=True):
-    """The site's settings that decide what a result may hold."""
-
-    types: TypeRule | None = None
-    safe_errors: bool = True
-
-    def admit(self, result: TaskResult, made_under: "Safeguards") -> bool:
-        if result.state:
-            return self.types in (None, made_under.types)
-        return made_under.safe_errors or not self.safe_errors
-
-
-class Release(Struct, frozen=True, array_like=True):
-    """The first result that left the site from one base, counted or not.
-
-    Its random numbers are spent. Any other task from that base must draw new ones, or the
-    difference of the two results would cancel the noise that protects them.
-    """
-
-    base: TaskId | None
-    fingerprint: str
-
-
-class Holding(Struct):
-    """What a site keeps of a run."""
-
-    run: str
-    owner: str
-    states: list[tuple[TaskId, OwnState]] = []  # after the base task, and after any since
-    result: TaskResult | None = None
-    settled: bool = False
-    results_sent: int = 0
-    bytes_sent: int = 0
-    attributes_sent: dict[str, str] = {}
-    made_under: Safeguards | None = None  # of `result`
-    releases: list[Release] = []  # from the bases that the site still holds
-    seed: bytes = b""  # as in `OwnState`; it outlives the states that no join counted
-
-    def released_from(self, base: TaskId | None) -> str | None:
-        return next((each.fingerprint for each in self.releases if each.base == base), None)
-
-    def files(self) -> dict[str, Blob]:
-        if self.settled:
-            return {d: blob for _, own in self.states for d, blob in own.private_blobs().items()}
-        result = self.result.state if self.result else None
-        return files_of(result, *(own.graph for _, own in self.states))
 
 
 @dataclass(slots=True)
@@ -120,15 +71,24 @@ class Deliver:
     result: TaskResult
 
 
+@dataclass(slots=True)
+class Complain:
+    """Tell the operator why the site has refused a task."""
+
+    failed: Failed
+
+
 Signal = Literal["stop_worker", "stop_transfers", "beat"]
-EnvoyCommand = Review | FetchTask | StartWorker | RunTask | Keep | Tidy | Deliver | Signal
+EnvoyCommand = (
+    Review | FetchTask | StartWorker | RunTask | Keep | Tidy | Deliver | Complain | Signal
+)
 
 
 class EnvoyCore:
     def __init__(
         self, site: str, instance: str, holdings: list[Holding], safeguards: Safeguards
     ) -> None:
-        self.holdings = {holding.run: holding for holding in holdings}  # the unsettled ones
+        self.holdings = {each.run: each for each in holdings if not each.settled}
         self.invitation: Invitation | None = None
         self.stance: Stance | None = None
         self.task: Task | None = None
@@ -138,6 +98,9 @@ class EnvoyCore:
         self._worker_at: TaskId | None = None  # the task after which the worker's memory stands
         self._fetched = False
         self._early_failure: Failed | None = None
+        self._settled = {each.run for each in holdings if each.settled}
+        self._refusal: TaskResult | None = None  # of the present task; no holding records it
+        self._orders = Orders(1)  # the latest
         self._beats = 0
         self._obeyed = (0, 0)  # the serial of the latest orders
         self._ask_from = 0  # the heartbeat from which it asks what it has missed
@@ -165,13 +128,16 @@ class EnvoyCore:
         )
 
     def ordered(self, orders: Orders) -> None:
-        serial = orders.serial or (self._beats, self._obeyed[1] + 1)  # unnumbered: the newest
+        serial = orders.serial
         if serial <= self._obeyed:
             return  # repeated or overtaken
         if serial[1] != self._obeyed[1] + 1:
             self._ask_from = self._beats + 1  # later orders make up for all but a settlement
         self._obeyed = serial
-        if orders.invitation != self.invitation:
+        earlier, self._orders = self._orders, orders
+        # An old copy of the Director may mean other code and tasks by the same names.
+        has_gone_back = bool(earlier.past) and not includes(orders.past, earlier.past[-1])
+        if orders.invitation != self.invitation or has_gone_back:
             self._change_run(orders.invitation)
         if orders.answer:
             self._out.append("beat")
@@ -192,15 +158,12 @@ class EnvoyCore:
             self._stop_worker()
             self._out.append("stop_transfers")
         elif not was_willing:
-            run = stance.invitation.run
-            # Not kept again: if that failed, it would take back a result that may have counted.
-            if run not in self.holdings:
-                self.holdings[run] = Holding(run, stance.invitation.owner)
-                self._out.append(Keep(self.holdings[run]))
-                self._ask_from = self._beats + 1  # an answer under way does not cover this run
+            holding = self._take_up(stance.invitation)
             if self.task:
                 self._begin(self.task)
-            elif not self.holdings[run].states and not stance.reason:
+            elif not (
+                holding.states or stance.reason or holding.objection_to_director(self._orders.past)
+            ):
                 self._start_worker(None, None)  # it loads while the aggregator's `start` runs
 
     def fetched(self, task: TaskId, failed: Failed | None = None) -> None:
@@ -222,6 +185,7 @@ class EnvoyCore:
         self.worker, self._worker_at, self._fetched = "idle", task, False
         holding.states.append((task, done.own))
         holding.seed = done.own.seed
+        holding.finished = task
         if holding.released_from(self.task.base) is None:
             holding.releases = [Release(self.task.base, done.fingerprint)]
         holding.results_sent += 1
@@ -255,15 +219,40 @@ class EnvoyCore:
         self._report(failed, keep=False)
         return True
 
-    def forget(self, runs: list[str]) -> None:
-        """The operator has deleted all that the site held of these runs."""
-        for run in runs:
-            del self.holdings[run]
+    def forget(self, emptied: Holding) -> None:
+        """The operator has deleted what the site held of a run, and this is what stays."""
+        self.holdings[emptied.run] = emptied
+
+    def data_accepted(self) -> None:
+        """The operator has accepted new data, so a worker that began before that proves nothing."""
+        self._early_failure = None
+        if self.worker == "preparing":
+            self._stop_worker()
+            self._change_task(self.task)
 
     def is_willing(self) -> bool:
         return self.stance is not None and self.stance.answer == "willing"
 
+    def _holding(self, invitation: Invitation) -> Holding:
+        if invitation.run in self._settled:
+            return Holding(invitation.run, invitation.owner, settled=True)
+        return self.holdings[invitation.run]
+
+    def _take_up(self, invitation: Invitation) -> Holding:
+        run = invitation.run
+        if run in self._settled:
+            return self._holding(invitation)
+        # Not kept again: if that failed, it would take back a result that may have counted.
+        if run not in self.holdings or self.holdings[run].is_deleted:
+            holding = self.holdings.setdefault(run, Holding(run, invitation.owner))
+            holding.is_deleted = False
+            self._out.append(Keep(holding))
+            self._ask_from = self._beats + 1  # an answer under way does not cover this run
+        return self.holdings[run]
+
     def _held_result(self) -> TaskResult | None:
+        if self._refusal:
+            return self._refusal
         holding = self.holdings.get(self.task.id.run) if self.task else None
         result = holding.result if holding else None
         return result if result and self.task and result.task == self.task.id else None
@@ -282,7 +271,8 @@ class EnvoyCore:
         self._out.append("stop_transfers")
         if self.invitation and self.invitation.run in self.holdings:
             self._out.append(Tidy(self.holdings[self.invitation.run]))
-        self.invitation, self.stance, self.task, self._early_failure = invitation, None, None, None
+        self.invitation = invitation
+        self.stance = self.task = self._early_failure = self._refusal = None
         if invitation:
             self._out.append(Review(invitation))
 
@@ -291,26 +281,25 @@ class EnvoyCore:
             self._out.append("stop_transfers")
         if self.worker == "busy":
             self._stop_worker()
-        self.task, self._fetched = task, False
+        self.task = task
+        self._fetched = False
+        self._refusal = None
         if task and self.is_willing():
             self._begin(task)
 
     def _begin(self, task: Task) -> None:
+        assert self.invitation
+        holding = self._holding(self.invitation)
+        # First: a held result may have this task's id, and yet answer another broadcast.
+        if objection := holding.objection(task, self._orders):
+            self._refuse(task, Failed("storage", task.step, f"{self._site} {objection}"))
+            return
+        if holding.told_of != task.id and self._orders.past:
+            holding.told_of, holding.told_at = task.id, self._orders.past[-1]
         if result := self._held_result():
             self._out.append(Deliver(result))
             return
-        holding = self.holdings[task.id.run]
         base = [each for each in holding.states if each[0] == task.base]
-        if task.base and not base:
-            text = (
-                f"{self._site} lacks its own state from round {task.base.round}, and will not "
-                "start afresh in the middle of a run. Restore its folder, or start a new run."
-            )
-            self._report(Failed("storage", task.step, text))
-            return
-        if len(holding.states) > len(base) and not holding.releases:
-            # Storage format 1 did not note which task a result came from, so none is its equal.
-            holding.releases = [Release(task.base, "unknown")]
         holding.states = base
         if self._early_failure:
             self._report(self._early_failure)
@@ -318,6 +307,12 @@ class EnvoyCore:
         if self.worker is None or self._worker_at != task.base:
             self._start_worker(base[0][1] if base else None, task.base)
         self._out.append(FetchTask(holding, task))
+
+    def _refuse(self, task: Task, failed: Failed) -> None:
+        """Answer with a failure, and leave the holding just as it is."""
+        self._stop_worker()
+        self._refusal = self._as_result(task.id, failed)
+        self._out += [Complain(failed), Deliver(self._refusal)]
 
     def _run_when_ready(self) -> None:
         if self.task and self._fetched and self.worker == "idle":
@@ -337,10 +332,14 @@ class EnvoyCore:
 
     def _report(self, failed: Failed, keep: bool = True) -> None:
         assert self.task
-        task, self._fetched, self._early_failure = self.task.id, False, None
-        failure = Failure(self._site, failed.kind, failed.step, task.round, failed.text)
+        self._fetched = False
+        self._early_failure = None
         self._out.append("stop_transfers")
-        self._hold(TaskResult(task, failure=failure, retry=failed.retry), keep)
+        self._hold(self._as_result(self.task.id, failed), keep)
+
+    def _as_result(self, task: TaskId, failed: Failed) -> TaskResult:
+        failure = Failure(self._site, failed.kind, failed.step, task.round, failed.text)
+        return TaskResult(task, failure=failure, retry=failed.retry)
 
     def _hold(self, result: TaskResult, keep: bool = True) -> None:
         holding = self.holdings[result.task.run]
@@ -349,9 +348,9 @@ class EnvoyCore:
         self._out += [Keep(holding), Deliver(result)] if keep else [Deliver(result)]
 
     def _settle(self, settlement: Settlement) -> None:
-        if holding := self.holdings.pop(settlement.run, None):
-            counted = [each for each in holding.states if each[0] == settlement.base]
-            last = counted or holding.states[-1:]
-            holding.states = [each for each in last if each[1].changed]
-            holding.result, holding.settled = None, True
+        holding = self.holdings.get(settlement.run)
+        if holding and not holding.objection_to_director(settlement.past):
+            holding.settle(settlement)
+            del self.holdings[settlement.run]
+            self._settled.add(settlement.run)
             self._out += [Keep(holding), Tidy(holding)]

@@ -8,10 +8,10 @@ from convoyfl.text import duration
 
 
 class Work(NamedTuple):
-    """Running totals, which leave out the heartbeat's own work."""
+    """Running totals, which leave out the heartbeat's own work. None if there is no reading."""
 
-    cpu: float = 0.0  # seconds, of the worker and all that it started
-    moved: int = 0  # bytes that they read and wrote
+    cpu: float | None = 0.0  # seconds, of the worker and all that it started
+    moved: int | None = 0  # bytes that they read and wrote
     wakeups: int = 0  # of the worker's main thread: they show work too brief for the CPU clock
 
 
@@ -39,7 +39,7 @@ class Vigil:
         if last is None:
             self._progressed = vitals.work
             return None
-        worked = vitals.work != last.work
+        worked = vitals.work != last.work or vitals.work.cpu is None
         same_step = vitals.in_step and vitals.steps_begun == last.steps_begun
         # A C call that holds the GIL silences the heartbeat, but still uses the CPU.
         self._silent = 0 if worked or vitals.beats != last.beats else self._silent + elapsed
@@ -65,6 +65,8 @@ class Vigil:
     def _has_progressed(self, work: Work) -> bool:
         """A deadlocked data loader still wakes every few seconds, so a trickle does not count."""
         since, window = self._progressed, self._rules.stall_timeout or 0
+        if work.cpu is None or since.cpu is None or work.moved is None:
+            return True  # "could not tell" must not end a healthy worker
         return (
             work.moved != since.moved
             or abs(work.cpu - since.cpu) > window / 1000

@@ -1,16 +1,21 @@
 """Where a run's files lie at the Director, and which of them may go."""
 
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convoyfl.core.state import RunState
+from convoyfl.director.journal import DamagedRun, Journal
 from convoyfl.errors import Unreachable
 from convoyfl.jobs import site_folder
 from convoyfl.messages import ENDED, Blob, files_of, new_hash
-from convoyfl.store.blobs import BlobFolder, discard, remove_if_empty, storage_errors
+from convoyfl.store.blobs import FIRST_FILES, BlobFolder, discard, remove_if_empty, storage_errors
 from convoyfl.store.folder import sync
+from convoyfl.text import listing
+
+log = logging.getLogger("convoyfl")
 
 _ABANDONED_AFTER = 3600
 
@@ -72,38 +77,65 @@ class RunFiles:
             discard(uploads.path)
 
     def after_step(self, state: RunState) -> None:
+        for folder in self._folders.get(state.id, {}).values():
+            folder.unclaimed.clear()
         if not state.keep_steps:
-            self.blobs(state.id).make_spares(state.aggregator_files())
+            with suppress(OSError):  # the next write there will report what is wrong
+                self.blobs(state.id).make_spares(state.aggregator_files())
 
     def tidy(self, state: RunState) -> None:
         """Keep only what the run needs as it stands. Its worker must not be running."""
-        if not state.keep_steps:
-            self.blobs(state.id).sweep(state.aggregator_files())
-        parts = state.round.parts if state.round else {}
-        for site in state.members if not state.keep_steps else ():
-            folder, part = self.blobs(state.id, site), parts.get(site)
-            folder.sweep(files_of(part.result.state if part and part.result else None))
-            if state.status == "completed" and folder.path.exists():
+        if isinstance(state, DamagedRun):
+            return
+        aggregator = self.blobs(state.id).path
+        for folder, keep in self._needs(state):
+            folder.sweep(keep)
+            if state.status == "completed" and folder.path != aggregator and folder.path.exists():
                 discard(folder.path)
         remove_if_empty(self.work(state.id))
         if state.status == "completed":  # so that a start has only large states to look at
-            remove_if_empty(self.blobs(state.id).path, self.blobs(state.id).path.parent)
+            (aggregator.parent / FIRST_FILES).unlink(missing_ok=True)
+            remove_if_empty(aggregator, aggregator.parent)
         if state.status in ENDED:
             self.forget(state.id)
 
+    def _needs(self, state: RunState) -> Iterator[tuple[BlobFolder, dict[str, Blob]]]:
+        """Each folder of the run from which files may go, and the files that must stay."""
+        if state.keep_steps or isinstance(state, DamagedRun):
+            return
+        yield self.blobs(state.id), state.aggregator_files()
+        parts = state.round.parts if state.round else {}
+        for site in state.members:
+            result = parts[site].result if site in parts else None
+            yield self.blobs(state.id, site), files_of(result.state if result else None)
+
     def forget(self, run: str) -> None:
-        if not any(folder.pins for folder in self._folders.get(run, {}).values()):
+        if not any(each.pins or each.unclaimed for each in self._folders.get(run, {}).values()):
             self._folders.pop(run, None)
 
     def delete(self, run: str) -> None:
         discard(self.root / "runs" / run, self.work(run))
         self._folders.pop(run, None)
 
-    def sweep_at_start(self, find: Callable[[str], RunState | None]) -> None:
+    def sweep_at_start(self, journal: Journal) -> None:
+        """Remove only what the journal knows to be over, as it may be older than the files."""
         discard(self.root / "uploads", *self.root.glob("discarded-*"))
-        for path in list(self.root.glob("runs/*")):
-            if state := find(path.name):
-                discard(*path.glob("discarded-*"))
+        unknown = []
+        for run in sorted(path.name for path in self.root.glob("runs/*")):
+            if state := journal.run(run):
+                discard(*self.root.glob(f"runs/{run}/discarded-*"))
+                if state.status != "completed":
+                    for folder, keep in self._needs(state):
+                        folder.sweep_at_start(keep)
                 self.tidy(state)
+            elif journal.was_deleted(run):
+                self.delete(run)
+            elif run.startswith("discarded-"):
+                discard(self.root / "runs" / run)
             else:
-                discard(path)
+                unknown.append(run)
+        if unknown:
+            log.warning(
+                f"The journal does not know {listing(unknown)} in {self.root / 'runs'}, so that "
+                "is left alone. Remove it yourself if it is not needed."
+            )

@@ -1,16 +1,18 @@
 """The shell around the Director's core: it records each decision, and then acts on it."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
+from convoyfl import background
 from convoyfl.core.director import DirectorCore
 from convoyfl.core.health import AwakeClock
+from convoyfl.core.past import with_past
 from convoyfl.core.state import Dismiss, Drive, Record, RunState, Save, Send
 from convoyfl.core.waits import describe
 from convoyfl.director.files import RunFiles
-from convoyfl.director.journal import Journal
+from convoyfl.director.journal import DamagedRun, Journal
 from convoyfl.director.ledger import Ledger
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
 from convoyfl.jobs import Advance, Failed, PrivateSource, Setup, StepDone
@@ -22,6 +24,8 @@ from convoyfl.supervisor import environment
 from convoyfl.supervisor.process import Place, Worker, supervised, supervision_failure
 from convoyfl.supervisor.turns import Turns
 from convoyfl.text import bounded
+
+log = logging.getLogger("convoyfl")
 
 _TICK = 0.1  # for deadlines only: no round waits for a tick
 _LAZY_COMMIT = 0.05  # for decisions that nothing depends on yet
@@ -42,7 +46,7 @@ class Hub:
         self.supervisors: dict[str, Turns] = {}  # until each has cleaned up
         self._settings = settings
         self._private = private
-        self._supervising: dict[str, asyncio.Task[None]] = {}
+        self._supervising: dict[str, asyncio.Future[None]] = {}
         self._workers: dict[str, Worker] = {}
         self._lazy_commit: asyncio.TimerHandle | None = None
 
@@ -56,11 +60,15 @@ class Hub:
         return self.core.find(run) or self.ledger.run(run)
 
     def recover(self) -> None:
-        self.files.sweep_at_start(self.journal.run)
+        self.files.sweep_at_start(self.journal)
         self.journal.hold_reserve()
-        runs = self.journal.unfinished_runs()
-        for state in runs:
-            self.note(state, "notice", "The Director restarted, and the run goes on.")
+        runs = []
+        for state in self.journal.runs_to_recover():
+            if isinstance(state, DamagedRun) and state.failure:
+                log.error(state.failure.error_traceback, extra={"run": state.id})
+            else:
+                self.note(state, "notice", "The Director restarted, and the run goes on.")
+                runs.append(state)
         self.core.recover(runs, self.now())
         self.act()
 
@@ -91,6 +99,7 @@ class Hub:
         failure = Failure(AGGREGATOR, "storage", None, state.current_round, str(error))
         self.core.fail(state.id, failure, self.now())
 
+    @background.vital()  # commands that were taken from the core and then lost would hang the run
     def act(self, stepped: RunState | None = None) -> None:
         """Carry out the core's commands. `stepped` is a run whose Aggregator has just gone idle."""
         actions = self._record_commands()
@@ -104,15 +113,19 @@ class Hub:
             self.files.after_step(stepped)
         self._carry_out(actions)
 
+    @background.vital()
     def commit(self) -> None:
         if self.ledger.is_behind and (error := self._try_commit()):
             self._carry_out(self._fail_unsaved_runs(error, []))
 
+    def send(self, site: str, orders: Orders) -> None:
+        if outbox := self.outboxes.get(site):
+            outbox(with_past(orders, site, self.ledger.recollection))
+
     def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, Send):
-                if outbox := self.outboxes.get(action.site):
-                    outbox(action.orders)
+                self.send(action.site, action.orders)
             elif isinstance(action, Drive):
                 self._drive(action.run, action.job)
             else:
@@ -181,18 +194,20 @@ class Hub:
         if state.status in ENDED:
             self._follow_with(state.id, lambda: self._tidy(state.id))
 
-    def _follow_with(self, run: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+    def _follow_with(self, run: str, work: Callable[[], Awaitable[None]]) -> asyncio.Future[None]:
         """A run has one coroutine at a time, so two workers never share its folder."""
         if run not in self.supervisors:
             self.supervisors[run] = Turns(on_idle=lambda: self.supervisors.pop(run))
         return self.supervisors[run].add(work)
 
     async def _tidy(self, run: str) -> None:
-        state = self.state_of(run)
-        if state and state.status in ENDED and run not in self.ledger.unsaved:
-            self.files.tidy(state)
-            with suppress(OSError):
+        try:
+            state = self.state_of(run)
+            if state and state.status in ENDED and run not in self.ledger.unsaved:
+                self.files.tidy(state)
                 self.journal.hold_reserve()
+        except (StorageError, OSError) as error:
+            log.warning(f"The run's folder could not be tidied: {error}", extra={"run": run})
 
     async def _supervise(self, state: RunState, job: Advance) -> None:
         try:
@@ -215,6 +230,7 @@ class Hub:
         if found.problem and found.cannot_import:
             return Failed("exception", None, found.problem)
         setup = Setup(state.id, None, experiment, str(blobs.path), self._private, state.own)
+        setup.accepts_new_data = self.journal.accepts_new_data(state.id, state.own)
         place = Place(self.files.root / "workers", self.files.work(state.id), found.python)
         async with supervised(
             setup, place, lambda text: self.note(state, "output", text)

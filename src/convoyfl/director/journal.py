@@ -1,114 +1,167 @@
 """The Director's journal: members, runs and their histories."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
+from msgspec import Raw
 
+from convoyfl.core.past import Recollection
 from convoyfl.core.state import RunState
-from convoyfl.errors import StorageError
-from convoyfl.messages import Experiment, encode
-from convoyfl.reports import Event, RunInfo
+from convoyfl.director import migration, records
+from convoyfl.director.history import History
+from convoyfl.director.records import (
+    ADMISSIONS,
+    DELETIONS,
+    EVENTS,
+    EXPERIMENTS,
+    RUNS,
+    Admission,
+    Deletion,
+    SavedRun,
+)
+from convoyfl.errors import AGGREGATOR, Failure, StorageError
+from convoyfl.messages import ENDED, Blob, Experiment, Packed, Rules, Settlement, encode
+from convoyfl.reports import RunInfo
 from convoyfl.store.database import Database
 
-_SCHEMA = """
-CREATE TABLE members (
-    name TEXT PRIMARY KEY, role TEXT NOT NULL, key TEXT, revoked INTEGER NOT NULL);
-CREATE TABLE invitations (
-    key TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL, used_by TEXT);
-CREATE TABLE runs (
-    id TEXT PRIMARY KEY, owner TEXT NOT NULL, status TEXT NOT NULL, queued INTEGER NOT NULL,
-    summary BLOB, state BLOB NOT NULL);
-CREATE TABLE experiments (run TEXT PRIMARY KEY, experiment BLOB NOT NULL);
-CREATE TABLE events (
-    run TEXT NOT NULL, number INTEGER NOT NULL, kind TEXT NOT NULL, event BLOB NOT NULL,
-    PRIMARY KEY (run, number));
-CREATE INDEX events_by_kind ON events (run, kind, number) WHERE kind IN ('failure', 'step');
-"""
-
 _read_state = msgspec.msgpack.Decoder(RunState).decode
-_read_event = msgspec.msgpack.Decoder(Event).decode
-_read_summary = msgspec.msgpack.Decoder(RunInfo).decode
+_read_summary = msgspec.msgpack.Decoder(RunInfo | None).decode
+
+
+class DamagedRun(RunState):
+    """Stands in for a run whose row fails its checksum. It can only be shown and deleted."""
+
+
+def require_sound(state: RunState) -> RunState:
+    if isinstance(state, DamagedRun) and state.failure:
+        raise StorageError(state.failure.error_traceback)
+    return state
 
 
 class Journal(Database):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, _SCHEMA)
+    ROLE = "Director"
+    TABLES = records.ALL
+
+    def __init__(self, folder: Path, *, is_node: bool = False) -> None:
+        super().__init__(folder, is_node=is_node)
+        self.history = History(self)
+
+    def copy_format_1(self) -> None:
+        migration.copy_format_1(self)
 
     def add_run(self, state: RunState, experiment: Experiment | None) -> None:
         """Put a new or resumed run at the end of the queue."""
-        self.execute(
-            "INSERT INTO runs VALUES (?, ?, ?, (SELECT coalesce(max(queued), 0) + 1 FROM runs "
-            "WHERE status IN ('queued', 'running')), NULL, ?) "
-            "ON CONFLICT (id) DO UPDATE SET queued = excluded.queued",
-            (state.id, state.owner, state.status, encode(state)),
-        )
-        if experiment:
-            self.execute("REPLACE INTO experiments VALUES (?, ?)", (state.id, encode(experiment)))
-
-    def save_run(self, state: RunState, summary: RunInfo | None) -> None:
-        self.execute(
-            "UPDATE runs SET status = ?, summary = ?, state = ? WHERE id = ?",
-            (state.status, summary and encode(summary), encode(state), state.id),
-        )
-
-    def add_events(self, events: Iterable[tuple[str, Event]]) -> None:
-        rows = ((run, event.number, event.kind, encode(event)) for run, event in events)
-        self.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", rows)
-
-    def delete_run(self, run: str) -> None:
         with self.transaction():
-            self.execute("DELETE FROM runs WHERE id = ?", (run,))
-            self.execute("DELETE FROM experiments WHERE run = ?", (run,))
-            self.execute("DELETE FROM events WHERE run = ?", (run,))
+            if experiment:
+                self.put(EXPERIMENTS, experiment, state.id)
+            seal = self.tally_of(EXPERIMENTS, state.id)
+            place = next(self._places)
+            admission = Admission(
+                state.owner, state.flow, state.sites, state.submitted, place, seal
+            )
+            self.put(ADMISSIONS, admission, state.id)
+
+    def save_run(
+        self, state: RunState, summary: RunInfo | None, recollection: Recollection
+    ) -> None:
+        parts = Raw(encode(summary)), Raw(encode(state))
+        self.put(RUNS, SavedRun(state.owner, state.status, recollection, *parts), state.id)
+
+    def delete_run(self, state: RunState) -> None:
+        bases = {site: member.base for site, member in state.members.items()}
+        with self.transaction():
+            self.put(DELETIONS, Deletion(bases, self.recollection(state.id).past), state.id)
+            for table in (RUNS, ADMISSIONS, EXPERIMENTS, EVENTS):
+                self.remove(table, state.id)
+        self.history.forget(state.id)
         self.scrub()
 
-    def run(self, run: str) -> RunState | None:
-        row = self.execute("SELECT state FROM runs WHERE id = ?", (run,)).fetchone()
-        return _read_state(row[0]) if row else None
+    def was_deleted(self, run: str) -> bool:
+        return self.get(DELETIONS, run) is not None
 
-    def unfinished_runs(self) -> list[RunState]:
-        query = "SELECT state FROM runs WHERE status IN ('queued', 'running') ORDER BY queued"
-        return [_read_state(state) for (state,) in self.execute(query)]
+    def run(self, run: str) -> RunState | None:
+        for _, saved in self.scan(RUNS, run):
+            return _read_state(saved.state) if saved else self._stand_in(run)
+        return None
+
+    def recollection(self, run: str) -> Recollection:
+        for _, saved in self.scan(RUNS, run):
+            return saved.recollection if saved else Recollection()
+        return Recollection((self.get(DELETIONS, run) or Deletion()).past)
+
+    def settlement(self, run: str, site: str) -> Settlement | None:
+        """Only for a run that is known to be over. This journal may be older than any other."""
+        state = self.run(run)
+        if state and state.status == "completed":
+            return Settlement(run, state.members[site].base if site in state.members else None)
+        deletion = self.get(DELETIONS, run)
+        return Settlement(run, deletion.bases.get(site)) if deletion else None
+
+    def runs_to_recover(self) -> list[RunState]:
+        """Those that are unfinished, in the order of the queue, and those that are damaged."""
+        found = [
+            _read_state(saved.state) if saved else self._stand_in(run)
+            for run, saved in self.scan(RUNS)
+            if saved is None or saved.status not in ENDED
+        ]
+        return sorted(found, key=lambda state: self._admission(state.id).place)
 
     def run_ids(self, owner: str | None) -> list[str]:
-        query = "SELECT id FROM runs WHERE owner = coalesce(?, owner) ORDER BY rowid DESC LIMIT 500"
-        return [run for (run,) in self.execute(query, (owner,))]
+        """The latest 500, newest first."""
+        admissions = reversed(self.all(ADMISSIONS).items())
+        return [run for run, each in admissions if owner in (None, each.owner)][:500]
 
     def summaries(self, owner: str | None) -> dict[str, RunInfo | None]:
-        """Every run, oldest first. Only one that has ended has a summary."""
-        query = "SELECT id, summary FROM runs WHERE owner = coalesce(?, owner) ORDER BY rowid"
-        return {run: row and _read_summary(row) for run, row in self.execute(query, (owner,))}
+        """Every run, oldest first. Only one that has ended, and is sound, has a summary."""
+        return {
+            run: _read_summary(saved.summary) if saved else None
+            for run, saved in self.scan(RUNS)
+            if owner in (None, (saved or self._admission(run)).owner)
+        }
 
     def experiment(self, run: str) -> Experiment:
-        row = self.execute("SELECT experiment FROM experiments WHERE run = ?", (run,)).fetchone()
-        try:
-            return msgspec.msgpack.decode(row[0] if row else b"", type=Experiment)
-        except msgspec.DecodeError:
-            raise StorageError(
-                f"The stored source of run {run} is missing or damaged. Resume the run from its "
-                "script, which sends the source again."
-            ) from None
-
-    def last_event(self, run: str) -> int:
-        return (
-            self.execute("SELECT max(number) FROM events WHERE run = ?", (run,)).fetchone()[0] or 0
+        for _, experiment in self.scan(EXPERIMENTS, run):
+            if experiment and self.tally_of(EXPERIMENTS, run) == self._admission(run).experiment:
+                return experiment
+        raise StorageError(
+            f"The stored source of run {run} is missing or damaged. Resume the run from its "
+            "script, which sends the source again."
         )
 
-    def events(
-        self, run: str, after: int, kinds: list[str] | None, most_bytes: int
-    ) -> tuple[list[Event], bool]:
-        """Events after a number, and whether there are more than fitted."""
-        choice = ""
-        if kinds is not None:
-            indexed = "AND kind IN ('failure', 'step') " if {*kinds} <= {"failure", "step"} else ""
-            choice = f"{indexed}AND kind IN ({', '.join('?' * len(kinds))})"
-        query = f"SELECT event FROM events WHERE run = ? AND number > ? {choice} ORDER BY number"
-        events, rows = list[Event](), self.execute(query, (run, after, *(kinds or ())))
-        for (event,) in rows:
-            if most_bytes <= 0:
-                rows.close()
-                return events, True
-            events.append(_read_event(event))
-            most_bytes -= len(event)
-        return events, False
+    @cached_property
+    def _places(self) -> Iterator[int]:
+        last = max((each.place for each in self.all(ADMISSIONS).values()), default=0)
+        return itertools.count(last + 1)
+
+    def _admission(self, run: str) -> Admission:
+        if admission := self.get(ADMISSIONS, run):
+            return admission
+        raise StorageError(
+            f"The Director's journal is damaged: it has lost the submission of run {run}. Restore "
+            "the Director's folder from a copy."
+        )
+
+    def _stand_in(self, run: str) -> DamagedRun:
+        admission = self._admission(run)
+        text = (
+            f"The stored state of run {run} is damaged: it fails its checksum. Nothing was "
+            "deleted. Restore the Director's folder from a copy, or start a new run."
+        )
+        return DamagedRun(
+            id=run,
+            owner=admission.owner,
+            flow=admission.flow,
+            submitted=admission.submitted,
+            sites=admission.sites,
+            rules=Rules(),
+            site_code="",
+            keep_steps=False,
+            checkpoint=Packed(Blob("0" * 32, 0, b""), []),
+            seed=None,
+            members={},
+            status="failed",
+            failure=Failure(AGGREGATOR, "storage", None, 0, text),
+        )

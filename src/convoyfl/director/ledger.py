@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from convoyfl import limits
+from convoyfl.core.past import Recollection
 from convoyfl.core.state import Record, RunState
 from convoyfl.director.journal import Journal
 from convoyfl.errors import StorageError
@@ -19,6 +21,7 @@ log = logging.getLogger("convoyfl")
 
 _PAGE_BYTES = 2 * limits.MIB
 _LOG_DELAY = 0.02
+_RECOLLECTIONS_CACHED = 256
 _ROUTINE = ("round_opened", "reported", "round_joined")
 _QUIET = ("output", "metrics", "step")
 
@@ -37,6 +40,8 @@ class Ledger:
         self._added: dict[str, Experiment | None] = {}
         self._numbers: dict[str, int] = {}
         self._waiters: dict[str, dict[asyncio.Event, bool]] = {}
+        self._life = secrets.randbits(63)
+        self._recollections: dict[str, Recollection] = {}  # as committed
 
     @property
     def is_behind(self) -> bool:
@@ -52,9 +57,8 @@ class Ledger:
         if event.kind not in _QUIET:
             self._log_soon(run, event)
         if record.keep:
-            number = self._numbers[run] = (
-                self._numbers.get(run) or self._journal.last_event(run)
-            ) + 1
+            last = self._numbers.get(run) or self._journal.history.last_number(run)
+            number = self._numbers[run] = last + 1
             self._events.append((run, replace(event, number=number, time=time.time())))
 
     def _log_soon(self, run: str, event: Event) -> None:
@@ -81,24 +85,45 @@ class Ledger:
         ended = {run for run, state in self.unsaved.items() if state.status in ENDED}
         try:
             crashpoints.reach("director.before_commit")
-            with self._journal.transaction():
-                for run, state in self.unsaved.items():
-                    if run in self._added:
-                        self._journal.add_run(state, self._added[run])
-                    self._journal.save_run(
-                        state, self._describe(state) if state.status in ENDED else None
-                    )
-                self._journal.add_events(self._events)
+            self._write()
             crashpoints.reach("director.after_commit")
             for run in ended:
                 self._numbers.pop(run, None)
+                self._journal.history.forget(run)
             self.unsaved, self._events, self._added = {}, [], {}
+        except StorageError:
+            for run in touched:
+                self._journal.history.forget(run)
+            raise
         finally:
             self.commits += 1
             for run in touched:
                 for waiter, only_end in self._waiters.get(run, {}).items():
                     if run in ended or not only_end:
                         waiter.set()
+
+    def _write(self) -> None:
+        journal = self._journal
+        recollections = {
+            run: self.recollection(run).after_saving(state, self._life)
+            for run, state in self.unsaved.items()
+        }
+        with journal.transaction():
+            for run, state in self.unsaved.items():
+                if run in self._added:
+                    journal.add_run(state, self._added[run])
+                summary = self._describe(state) if state.status in ENDED else None
+                journal.save_run(state, summary, recollections[run])
+            for run, event in self._events:
+                journal.history.add(run, event.number, event.kind, event)
+        self._recollections |= recollections
+
+    def recollection(self, run: str) -> Recollection:
+        if run not in self._recollections:
+            if len(self._recollections) > _RECOLLECTIONS_CACHED + len(self._numbers):
+                self._recollections.clear()
+            self._recollections[run] = self._journal.recollection(run)
+        return self._recollections[run]
 
     def run(self, run: str) -> RunState | None:
         return self.unsaved.get(run) or self._journal.run(run)
@@ -115,7 +140,7 @@ class Ledger:
         return bundle.main, [module.name for module in bundle.modules]
 
     def events(self, run: str, after: int, kinds: list[str] | None) -> tuple[list[Event], bool]:
-        events, more = self._journal.events(run, after, kinds, _PAGE_BYTES)
+        events, more = self._journal.history.read(run, after, kinds, _PAGE_BYTES)
         if not more:
             waiting = (
                 event for each, event in self._events if each == run and event.number > after
@@ -123,8 +148,10 @@ class Ledger:
             events += (event for event in waiting if kinds is None or event.kind in kinds)
         return events, more
 
-    def delete(self, run: str) -> None:
-        self._journal.delete_run(run)
+    def delete(self, state: RunState) -> None:
+        run = state.id
+        self._journal.delete_run(state)
+        self._added.pop(run, None)
         self.unsaved.pop(run, None)
         self._numbers.pop(run, None)
         self._events = [each for each in self._events if each[0] != run]

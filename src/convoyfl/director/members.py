@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from convoyfl.director.journal import Journal
+from convoyfl.director.records import INVITATIONS, MEMBERS, Invited, Membership
 from convoyfl.errors import ConvoyError
 from convoyfl.store.folder import make_private, operator_name, ring, write_private
 from convoyfl.text import check_name, nearest
@@ -44,9 +45,9 @@ class Home:
         if (folder / _ADDRESS).exists() or (folder / CARD).exists():
             raise ConvoyError(f"{folder} is already set up, and was left as it is. Use another.")
         authority = Authority.create()
-        write_private(make_private(folder) / AUTHORITY_KEY, authority.key)
+        Journal(make_private(folder)).close()  # first, as it refuses a folder that has lost its own
+        write_private(folder / AUTHORITY_KEY, authority.key)
         write_private(folder / ROOT, authority.certificate)
-        Journal(folder).close()
         write_private(folder / _ADDRESS, f"{address}\n".encode())
         return cls(folder, address, authority)
 
@@ -62,6 +63,10 @@ class Home:
                 f"{folder} is not a Director's folder. Make one with: "
                 f"convoy director init {folder} --address HOST:PORT"
             ) from None
+        if not authority.is_sound():
+            raise ConvoyError(
+                f"{folder / ROOT} or {folder / AUTHORITY_KEY} is damaged. Restore both from a copy."
+            )
         return cls(folder, address, authority)
 
     def server_credentials(self) -> Credentials:
@@ -81,27 +86,36 @@ class Home:
         parts = (pem.decode() for pem in (self.authority.certificate, key, certificate))
         invitation = InvitationFile(Card(self.address, name, role), *parts)
         with closing(Journal(self.folder)) as journal, journal.transaction():
-            query = "SELECT role FROM members WHERE name = ? AND NOT revoked"
-            held = journal.execute(query, (name,)).fetchone()
-            if held and (held[0] == "envoy") != (role == "envoy"):
-                raise ConvoyError(f"{name} is enrolled as {held[0]}. Choose another name.")
+            held = journal.get(MEMBERS, name)
+            if held and not held.revoked and (held.role == "envoy") != (role == "envoy"):
+                raise ConvoyError(f"{name} is enrolled as {held.role}. Choose another name.")
             # Only a name's latest invitation is good.
-            journal.execute("DELETE FROM invitations WHERE name = ? AND used_by IS NULL", (name,))
-            row = certificates.read(certificate).key, name, role
-            journal.execute("INSERT INTO invitations VALUES (?, ?, ?, NULL)", row)
+            for old_key, old in _invitations_of(journal, name).items():
+                if old.used_by is None:
+                    journal.remove(INVITATIONS, old_key)
+            journal.put(INVITATIONS, Invited(name, role), certificates.read(certificate).key)
             journal.audit(operator_name(), "invited", f"{name} as {role}")
             write_private(out, msgspec.json.format(msgspec.json.encode(invitation)) + b"\n")
 
 
 def revoke(folder: Path, name: str) -> None:
     with closing(open_journal(folder)) as journal, journal.transaction():
-        changed = journal.execute("UPDATE members SET revoked = 1 WHERE name = ?", (name,)).rowcount
-        changed += journal.execute("DELETE FROM invitations WHERE name = ?", (name,)).rowcount
-        if not changed:
-            names = [each for (each,) in journal.execute("SELECT name FROM members")]
+        member = journal.get(MEMBERS, name)
+        invitations = _invitations_of(journal, name)
+        if not (member or invitations):
+            names = list(journal.all(MEMBERS))
             raise ConvoyError(f"Nobody named {name!r} is enrolled.{nearest(name, names)}")
+        if member:
+            member.revoked = True
+            journal.put(MEMBERS, member, name)
+        for key in invitations:
+            journal.remove(INVITATIONS, key)
         journal.audit(operator_name(), "revoked", name)
     ring(folder)
+
+
+def _invitations_of(journal: Journal, name: str) -> dict[str, Invited]:
+    return {key: each for key, each in journal.all(INVITATIONS).items() if each.name == name}
 
 
 def open_journal(folder: Path) -> Journal:
@@ -129,12 +143,11 @@ class Register:
         self.reload()
 
     def reload(self) -> None:
-        rows = self._journal.execute("SELECT name, role, key, revoked FROM members")
-        self._members = {name: (role, key, revoked) for name, role, key, revoked in rows}
+        self._members: dict[str, Membership] = self._journal.all(MEMBERS)
 
     def sites(self) -> list[str]:
         members = self._members.items()
-        return sorted(name for name, (role, _, gone) in members if role == "envoy" and not gone)
+        return sorted(name for name, each in members if each.role == "envoy" and not each.revoked)
 
     def identify(
         self, subject: Subject | None, claimed: str, roles: tuple[str, ...], version: str
@@ -159,8 +172,13 @@ class Register:
             )
         if caller.role == "invited":
             return
-        role, key, revoked = self._members.get(caller.name, (None, None, True))
-        if revoked or role != caller.role or (key and caller.subject and key != caller.subject.key):
+        member = self._members.get(caller.name)
+        if (
+            member is None
+            or member.revoked
+            or member.role != caller.role
+            or (member.key and caller.subject and member.key != caller.subject.key)
+        ):
             raise PermissionError(
                 f"This certificate of {caller.name} has been revoked or replaced. Ask the "
                 "Director's operator for a new invitation."
@@ -171,21 +189,19 @@ class Register:
     def enrol(self, caller: Caller, request: bytes) -> bytes:
         assert self.home and caller.subject
         with self._journal.transaction():
-            query = "SELECT role, used_by FROM invitations WHERE key = ?"
-            row = self._journal.execute(query, (caller.subject.key,)).fetchone()
-            if row is None:
+            invited = self._journal.get(INVITATIONS, caller.subject.key)
+            if invited is None:
                 raise PermissionError(
                     "This invitation was withdrawn or replaced. Ask for a new one."
                 )
-            certificate = self.home.authority.issue(request, caller.name, row[0])
+            certificate = self.home.authority.issue(request, caller.name, invited.role)
             key = certificates.read(certificate).key
-            if row[1] not in (None, key):  # the same key again means that our reply was lost
+            if invited.used_by not in (None, key):  # the same key means that our reply was lost
                 raise PermissionError("This invitation has already been used. Ask for a new one.")
-            if row[1] is None:
-                self._journal.execute(
-                    "UPDATE invitations SET used_by = ? WHERE key = ?", (key, caller.subject.key)
-                )
-                self._add(caller.name, row[0], key)
+            if invited.used_by is None:
+                invited.used_by = key
+                self._journal.put(INVITATIONS, invited, caller.subject.key)
+                self._add(caller.name, invited.role, key)
         return certificate
 
     def renew(self, caller: Caller, request: bytes) -> bytes:
@@ -208,7 +224,7 @@ class Register:
                     f"The certificate is for {subject.name!r}, not {claimed!r}. Use that name."
                 )
             others = (self._members.get(n) for each in held for n in (each, each.partition(".")[0]))
-            if "envoy" not in roles and any(other and other[0] == "envoy" for other in others):
+            if "envoy" not in roles and any(each and each.role == "envoy" for each in others):
                 raise PermissionError(f"The certificate of {subject.name} belongs to a site.")
         if name not in self._members:
             if len(roles) > 2:  # a call that sites and users share says nothing about the role
@@ -216,10 +232,10 @@ class Register:
             if roles[0] == "invited":
                 raise PermissionError("This Director issues no certificates.")
             self._add(check_name(name), roles[0], None)
-        return Caller(name, self._members[name][0], subject, version)
+        return Caller(name, self._members[name].role, subject, version)
 
     def _add(self, name: str, role: str, key: str | None) -> None:
         with self._journal.transaction():
-            self._journal.execute("REPLACE INTO members VALUES (?, ?, ?, 0)", (name, role, key))
+            self._journal.put(MEMBERS, Membership(role, key), name)
             self._journal.audit(name, "joined", f"as {role}")
-        self._members[name] = role, key, False
+        self._members[name] = Membership(role, key)

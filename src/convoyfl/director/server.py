@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import grpc
 from grpc import aio
 
+from convoyfl import background
 from convoyfl.director.exchange import Exchange
 from convoyfl.director.files import RunFiles
 from convoyfl.director.hub import Hub
@@ -31,6 +32,7 @@ from convoyfl.supervisor import leftovers
 from convoyfl.text import bounded
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.identity import Credentials
+from convoyfl.transport.transfer import together
 from convoyfl.version import PROTOCOL, __version__
 
 log = logging.getLogger("convoyfl")
@@ -50,7 +52,7 @@ class DirectorPlan:
 
 async def serve(plan: DirectorPlan, on_ready: Callable[[], None]) -> None:
     """Run until cancelled. Unfinished runs go on at the next start, however this one ends."""
-    with locked(plan.folder, "Director"), closing(Journal(plan.folder)) as journal:
+    with locked(plan.folder, "Director"), closing(Journal(plan.folder, is_node=True)) as journal:
         leftovers.sweep(plan.folder / "workers")
         hub = Hub(journal, RunFiles(plan.folder, plan.work_root), plan.settings, plan.private)
         home = plan.trust if isinstance(plan.trust, Home) else None
@@ -68,7 +70,7 @@ async def serve(plan: DirectorPlan, on_ready: Callable[[], None]) -> None:
                 log.info(f"The Director is listening on {plan.listen}.")
                 listening.set()
                 on_ready()
-                await hub.keep_time()
+                await together(hub.keep_time(), journal.keep_scrubbing())
         finally:
             await server.stop(None)
             await hub.close()
@@ -106,17 +108,22 @@ def _listen(server: aio.Server, plan: DirectorPlan) -> None:
         ) from None
 
 
+def _is_due(own: Credentials) -> bool:
+    """Also if it was made while the clock was ahead, and so would last far too long."""
+    subject = _read_certificate(own.certificate)
+    return not subject.renew_from - certificates.LIFETIME <= datetime.now(UTC) < subject.renew_from
+
+
 def _server_credentials(trust: Home | Credentials) -> grpc.ServerCredentials:
     def configuration(own: Credentials) -> Any:
         return grpc.ssl_server_certificate_configuration([(own.key, own.certificate)], own.root)
 
     current = trust.server_credentials() if isinstance(trust, Home) else trust
 
+    @background.vital()  # gRPC would only print the error, and go on until the certificate expires
     def renewed() -> Any:  # gRPC asks before each handshake
         nonlocal current
-        if isinstance(trust, Home) and _read_certificate(
-            current.certificate
-        ).renew_from < datetime.now(UTC):
+        if isinstance(trust, Home) and _is_due(current):
             current = trust.server_credentials()
             return configuration(current)
         return None

@@ -11,6 +11,7 @@ from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
 from convoyfl.director.intake import Intake
 from convoyfl.director.lanes import Lane, Lanes
+from convoyfl.disk import set_aside_damaged
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
 from convoyfl.messages import (
     Blob,
@@ -99,7 +100,8 @@ class SiteCalls:
         old = self.sessions.get(site)
         if old and old.instance != instance:
             old.sign_of_life.clear()
-            old.orders.put_nowait(replace(self._core.orders(site), answer=True))
+            self._hub.commit()
+            self._hub.send(site, replace(self._core.orders(site), answer=True))
             with suppress(TimeoutError):
                 await asyncio.wait_for(old.sign_of_life.wait(), _DUPLICATE_WAIT)
             current = self.sessions.get(site)
@@ -120,12 +122,8 @@ class SiteCalls:
         log.info("disconnected", extra={"site": site})
 
     def _settled(self, site: str, runs: list[str]) -> list[Settlement]:
-        found = ((run, self._hub.journal.run(run)) for run in runs if not self._hub.core.find(run))
-        return [
-            Settlement(run, state.members[site].base if state and site in state.members else None)
-            for run, state in found
-            if state is None or state.status == "completed"
-        ]
+        ended = (run for run in runs if not self._core.find(run))
+        return [each for run in ended if (each := self._hub.journal.settlement(run, site))]
 
     async def send_task_results(self, exchange: Exchange) -> None:
         site, hub = exchange.caller.name, self._hub
@@ -187,7 +185,7 @@ class SiteCalls:
         try:
             for digest, _ in fetch.wanted if fetch.suspect else ():
                 if not await is_sound(folder.path / digest, blobs[digest]):
-                    (folder.path / digest).unlink()
+                    set_aside_damaged(folder.path / digest)
                     raise StorageError(f"Stored state is damaged: {digest} fails its checksum.")
             files = [(folder.path / digest, at, blobs[digest].size) for digest, at in fetch.wanted]
             async with self._lane(site, sum(end - at for _, at, end in files)) as lane:

@@ -11,6 +11,7 @@ from convoyfl import limits
 from convoyfl.core.state import RunState
 from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
+from convoyfl.director.journal import require_sound
 from convoyfl.director.members import Caller, Register
 from convoyfl.director.site_calls import SiteCalls
 from convoyfl.errors import AGGREGATOR, StorageError, UnknownRun
@@ -58,6 +59,8 @@ class UserCalls:
         hub = self._hub
         run, blobs = submission.run, files_of(submission.state, submission.seed)
         if hub.state_of(run) is None:  # else this is a repetition after a lost reply
+            if hub.journal.was_deleted(run):
+                raise ValueError(f"Run {run} has been deleted. Submit the flow as a new run.")
             self._check(submission.experiment)
             uploads = await hub.files.adopt_uploads(owner, run, blobs)
             if hub.state_of(run) is None:
@@ -78,12 +81,12 @@ class UserCalls:
     async def _resume(self, caller: Caller, request: Resumption) -> None:
         hub = self._hub
         run, blobs = request.run, files_of(request.update)
-        if self._own_run(caller, run).token != request.token:
+        if require_sound(self._own_run(caller, run)).token != request.token:
             if request.experiment:
                 self._check(request.experiment)
             uploads = await hub.files.adopt_uploads(caller.name, run, blobs)
             await self._quiet(run)
-            state = self._own_run(caller, run)
+            state = require_sound(self._own_run(caller, run))
             if state.token != request.token:
                 if caller.name != state.owner and (request.experiment or request.update):
                     # Sites decide by the owner's name whose code they run.
@@ -129,7 +132,7 @@ class UserCalls:
         if state.status not in ENDED:
             raise ValueError(f"Run {run} is {state.status}. Stop it first: convoy stop {run}")
         hub.journal.spend_reserve()  # deleting is how a full disk gets its room back
-        hub.ledger.delete(run)
+        hub.ledger.delete(state)
         hub.files.delete(run)
         self._core.deleted(state)
         hub.act()
@@ -161,7 +164,7 @@ class UserCalls:
         """The last known state, or with `after` the state that an event of kind "step" names."""
         hub = self._hub
         query: RunQuery = await exchange.receive()
-        state = self._own_run(exchange.caller, query.run)
+        state = require_sound(self._own_run(exchange.caller, query.run))
         packed, folders = state.checkpoint, [hub.files.blobs(state.id)]
         if query.after:
             steps = hub.ledger.events(state.id, query.after - 1, ["step"])[0]
@@ -180,7 +183,7 @@ class UserCalls:
 
     async def get_results(self, exchange: Exchange) -> None:
         hub = self._hub
-        state = self._own_run(exchange.caller, (await exchange.receive()).run)
+        state = require_sound(self._own_run(exchange.caller, (await exchange.receive()).run))
         own = state.own if state.own and state.own.changed else None
         blobs = own.private_blobs() if own else {}
         work = hub.files.work(state.id)

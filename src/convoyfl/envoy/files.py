@@ -1,12 +1,15 @@
 """Where a run's files lie at a site, and which of them may go."""
 
-from collections.abc import Callable
+import logging
 from contextlib import suppress
 from pathlib import Path
 
 from convoyfl import limits
-from convoyfl.core.envoy import Holding
-from convoyfl.store.blobs import BlobFolder, discard, remove_if_empty
+from convoyfl.core.holding import Holding
+from convoyfl.store.blobs import FIRST_FILES, BlobFolder, discard, remove_if_empty
+from convoyfl.text import listing
+
+log = logging.getLogger("convoyfl")
 
 _OUTPUT_BYTES = 16 * limits.MIB
 
@@ -51,20 +54,40 @@ class SiteFiles:
 
     def tidy(self, holding: Holding) -> None:
         """Keep what resuming needs or, once the run is settled, only the site's own results."""
+        if holding.is_damaged or holding.lacks_last_state:
+            return  # the files that it does not name may be the ones that matter
         folder = self.blobs(holding.run)
+        if holding.settled:
+            folder.unclaimed.clear()
         folder.sweep(holding.files())
         remove_if_empty(self.work(holding.run))
         if holding.settled:
+            (folder.path.parent / FIRST_FILES).unlink(missing_ok=True)
             remove_if_empty(folder.path, folder.path.parent)
-        del self._blobs[holding.run]
+        if not folder.unclaimed:
+            del self._blobs[holding.run]
 
     def delete(self, run: str) -> None:
         discard(self._root / "runs" / run, self.work(run))
 
-    def sweep_at_start(self, find: Callable[[str], Holding | None]) -> None:
+    def sweep_at_start(self, holdings: list[Holding]) -> None:
+        """Remove only what the journal knows to be over, as it may be older than the files."""
         discard(*self._root.glob("discarded-*"))
-        for path in list(self._root.glob("runs/*")):
-            if holding := find(path.name):
-                self.tidy(holding)
+        by_run = {holding.run: holding for holding in holdings}
+        unknown = []
+        for run in sorted(path.name for path in self._root.glob("runs/*")):
+            holding = by_run.get(run)
+            if run.startswith("discarded-"):
+                discard(self._root / "runs" / run)
+            elif holding is None:
+                unknown.append(run)
+            elif holding.is_deleted and holding.settled:  # and the command was interrupted
+                self.delete(run)
             else:
-                discard(path)
+                self.blobs(run).sweep_at_start(holding.files())
+                self.tidy(holding)
+        if unknown:
+            log.warning(
+                f"The journal does not know {listing(unknown)} in {self._root / 'runs'}, so that "
+                "is left alone. Remove it yourself if it is not needed."
+            )

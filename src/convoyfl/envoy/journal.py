@@ -1,99 +1,128 @@
 """The Envoy's journal: what it holds of each run, its errors, and its operator's decisions."""
 
 import time
-from pathlib import Path
 
-import msgspec
-
-from convoyfl.core.envoy import Holding
-from convoyfl.messages import Bundle, encode
+from convoyfl.core.holding import Holding
+from convoyfl.envoy import migration, records
+from convoyfl.envoy.records import (
+    ACTIVITY,
+    ERRORS,
+    HOLDINGS,
+    REQUESTS,
+    SOURCES,
+    VERDICTS,
+    Activity,
+    Error,
+    Request,
+    Verdict,
+)
+from convoyfl.errors import StorageError
+from convoyfl.messages import Bundle
 from convoyfl.store.database import Database
-
-_SCHEMA = """
-CREATE TABLE holdings (run TEXT PRIMARY KEY, settled INTEGER NOT NULL, holding BLOB NOT NULL);
-CREATE TABLE sources (
-    hash TEXT PRIMARY KEY, bundle BLOB NOT NULL, verdict TEXT, decided REAL);
-CREATE TABLE requests (
-    run TEXT PRIMARY KEY, owner TEXT NOT NULL, source TEXT NOT NULL, time REAL NOT NULL,
-    withdrawn INTEGER NOT NULL);
-CREATE TABLE errors (
-    time REAL NOT NULL, run TEXT NOT NULL, round INTEGER NOT NULL, step TEXT, text TEXT NOT NULL);
-CREATE TABLE activity (only INTEGER PRIMARY KEY CHECK (only = 1), run TEXT, doing TEXT NOT NULL);
-"""
 
 _ERRORS_KEPT = 1000
 
 
 class Journal(Database):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, _SCHEMA)
+    ROLE = "Envoy"
+    TABLES = records.ALL
+
+    def copy_format_1(self) -> None:
+        migration.copy_format_1(self)
+
+    # Holdings. A damaged one comes as a stand-in with `is_damaged`, and its row is left as it is.
 
     def keep(self, holding: Holding) -> None:
-        with self.transaction():
-            self.execute(
-                "INSERT INTO holdings VALUES (?, ?, ?) ON CONFLICT (run) "
-                "DO UPDATE SET settled = excluded.settled, holding = excluded.holding",
-                (holding.run, holding.settled, encode(holding)),
-            )
+        if not holding.is_damaged:
+            self.put(HOLDINGS, holding, holding.run)
 
-    def holdings(self, *, settled_too: bool = False) -> list[Holding]:
-        query = "SELECT holding FROM holdings WHERE ? OR NOT settled ORDER BY rowid"
-        rows = self.execute(query, (settled_too,))
-        return [msgspec.msgpack.decode(row, type=Holding) for (row,) in rows]
+    def holdings(self, *run: str) -> list[Holding]:
+        rows = self.scan(HOLDINGS, *run)
+        return [holding or Holding(each, "?", is_damaged=True) for each, holding in rows]
 
     def holding(self, run: str) -> Holding | None:
-        row = self.execute("SELECT holding FROM holdings WHERE run = ?", (run,)).fetchone()
-        return msgspec.msgpack.decode(row[0], type=Holding) if row else None
+        return next(iter(self.holdings(run)), None)
+
+    def sound_holding(self, run: str) -> Holding | None:
+        holding = self.holding(run)
+        if holding and holding.is_damaged:
+            raise StorageError(
+                f"This site's stored record of run {run} is damaged. Nothing was deleted. Restore "
+                f"{self.path.parent} from a copy."
+            )
+        return holding
+
+    def delete_run(self, run: str) -> None:
+        with self.transaction():
+            if holding := self.holding(run):
+                self.keep(holding.emptied())
+            for number, error in list(self.scan(ERRORS)):
+                if error is None or error.run == run:  # a damaged one may be this run's
+                    self.remove(ERRORS, number)
+
+    # Sources and decisions
 
     def add_request(self, run: str, owner: str, bundle: Bundle) -> None:
         source = bundle.source_hash
         with self.transaction():
-            self.execute(
-                "INSERT OR IGNORE INTO sources VALUES (?, ?, NULL, NULL)", (source, encode(bundle))
-            )
-            self.execute(
-                "INSERT INTO requests VALUES (?, ?, ?, ?, 0) ON CONFLICT (run) "
-                "DO UPDATE SET source = excluded.source",
-                (run, owner, source, time.time()),
-            )
+            if not any(stored for _, stored in self.scan(SOURCES, source)):  # new, or damaged
+                self.put(SOURCES, bundle, source)
+            request = self.get(REQUESTS, run) or Request(owner, source, time.time(), False, 0)
+            request.source = source
+            request.times_offered += 1
+            self.put(REQUESTS, request, run)
             self.audit(owner, "submitted", f"run {run}, source {source}")
 
     def source_of(self, run: str) -> str | None:
-        row = self.execute("SELECT source FROM requests WHERE run = ?", (run,)).fetchone()
-        return row[0] if row else None
+        request = self.get(REQUESTS, run)
+        return request.source if request else None
 
     def times_offered(self, run: str) -> int:
-        """How often the run has come with a source that it did not have just before."""
-        query = "SELECT count(*) FROM audit WHERE action = 'submitted' AND instr(detail, ?) = 1"
-        return int(self.execute(query, (f"run {run}, ",)).fetchone()[0])
+        request = self.get(REQUESTS, run)
+        return request.times_offered if request else 0
 
     def bundle(self, source: str) -> Bundle:
-        (row,) = self.execute("SELECT bundle FROM sources WHERE hash = ?", (source,)).fetchone()
-        return msgspec.msgpack.decode(row, type=Bundle)
+        for _, bundle in self.scan(SOURCES, source):
+            if bundle:
+                return bundle
+        raise StorageError(
+            f"The stored source {source[:12]} is missing or damaged. A new run with the same "
+            f"source stores it again. Or restore {self.path.parent} from a copy."
+        )
 
     def verdict(self, source: str) -> str | None:
         """`pending`, `approved`, `rejected`, or None if nobody was ever asked."""
-        row = self.execute("SELECT verdict FROM sources WHERE hash = ?", (source,)).fetchone()
-        return row[0] if row else None
+        verdict = self.get(VERDICTS, source)
+        return verdict.word if verdict else None
 
-    def set_verdict(self, source: str, verdict: str) -> None:
+    def sources_that_are(self, word: str) -> list[str]:
+        """Those with this verdict, in the order in which they got it."""
+        verdicts = sorted(self.all(VERDICTS).items(), key=lambda each: each[1].decided)
+        return [source for source, verdict in verdicts if verdict.word == word]
+
+    def set_verdict(self, source: str, word: str) -> None:
+        self.put(VERDICTS, Verdict(word, time.time()), source)
+
+    def withdraw(self, run: str) -> None:
         with self.transaction():
-            query = "UPDATE sources SET verdict = ?, decided = ? WHERE hash = ?"
-            self.execute(query, (verdict, time.time(), source))
+            if request := self.get(REQUESTS, run):
+                request.withdrawn = True
+                self.put(REQUESTS, request, run)
 
     def has_left(self, run: str) -> bool:
-        query = "SELECT 1 FROM requests WHERE run = ? AND withdrawn"
-        return self.execute(query, (run,)).fetchone() is not None
+        request = self.get(REQUESTS, run)
+        return request is not None and request.withdrawn
+
+    # For the operator to read
 
     def add_error(self, run: str, round_: int, step: str | None, text: str) -> None:
         with self.transaction():
-            row = self.execute(
-                "INSERT INTO errors VALUES (?, ?, ?, ?, ?)", (time.time(), run, round_, step, text)
-            )
-            self.execute(
-                "DELETE FROM errors WHERE rowid <= ?", ((row.lastrowid or 0) - _ERRORS_KEPT,)
-            )
+            number = self.append(ERRORS, Error(time.time(), run, round_, step, text))
+            self.remove(ERRORS, number - _ERRORS_KEPT)
+
+    def errors(self) -> list[Error]:
+        lost = Error(0.0, "?", 0, None, "This entry is damaged: it fails its checksum.")
+        return [error or lost for _, error in self.scan(ERRORS)]
 
     def set_activity(self, run: str | None, doing: str) -> None:
-        with self.transaction():
-            self.execute("REPLACE INTO activity VALUES (1, ?, ?)", (run, doing))
+        self.put(ACTIVITY, Activity(run, doing), 1)

@@ -201,7 +201,7 @@ class Link:
         self._heard = time.monotonic()
 
     async def _persist(self, attempt: Callable[[Connection], Awaitable[None]]) -> None:
-        """Try until it works or new orders cancel it. Raises only `StorageError`."""
+        """Try until it works or new orders cancel it. No fault of the link is raised."""
         backoff = self._backoff()
         while True:
             await self.connected.wait()
@@ -213,6 +213,8 @@ class Link:
             except ValueError as error:  # past a limit, so no further try would do better
                 raise StorageError(str(error)) from None
             except (ConvoyError, PermissionError) as error:
+                if getattr(error, "errno", None):  # our own disk's refusal, not the Director's
+                    raise
                 log.info(f"A transfer was interrupted: {error}")
                 if time.monotonic() - started >= self.lost_after:
                     self._chunk = transfer.smaller(self._chunk)

@@ -11,6 +11,15 @@ from convoyfl.messages import Heartbeat, Load
 _PERIOD = 3.0
 
 
+def _read_load() -> Load | None:
+    """The load is only shown, so a kernel that does not tell it must not cost the Envoy."""
+    try:
+        readings = psutil.cpu_percent(), psutil.virtual_memory().percent
+        return Load(*(min(max(round(each), 0), 100) for each in readings))
+    except Exception:
+        return None
+
+
 class LoadMeter:
     """Samples on a timer of its own, so that quick rounds neither measure nor carry the load."""
 
@@ -19,10 +28,10 @@ class LoadMeter:
         self._unsent: Load | None = None
 
     async def keep_sampling(self) -> None:
-        psutil.cpu_percent()  # each reading covers the time since the one before
+        _read_load()  # each reading covers the time since the one before
         while True:
             await asyncio.sleep(_PERIOD)
-            self._unsent = Load(round(psutil.cpu_percent()), round(psutil.virtual_memory().percent))
+            self._unsent = _read_load()
 
     def heartbeat(self, first: bool) -> Heartbeat:
         load, self._unsent = self._unsent, None

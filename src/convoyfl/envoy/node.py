@@ -10,7 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from convoyfl import background
 from convoyfl.core import envoy as core
+from convoyfl.core.holding import Holding, Safeguards
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.link import Link
@@ -42,22 +44,24 @@ class Envoy:
         self._site = plan.identity.name
         self._journal = journal
         self._files = SiteFiles.create(plan.folder, plan.work_root)
-        self._files.sweep_at_start(journal.holding)
+        holdings = journal.holdings()
+        for run in (holding.run for holding in holdings if holding.is_damaged):
+            log.error("This site's stored record of the run is damaged.", extra={"run": run})
+        self._files.sweep_at_start(holdings)
         journal.hold_reserve()
-        self._safeguards = core.Safeguards(
+        self._safeguards = Safeguards(
             plan.settings.type_rule(self._site), plan.settings.error_detail == "safe"
         )
-        self.core = core.EnvoyCore(
-            self._site, secrets.token_hex(8), journal.holdings(), self._safeguards
-        )
+        self.core = core.EnvoyCore(self._site, secrets.token_hex(8), holdings, self._safeguards)
         self.load = LoadMeter(self._heartbeat)
         self.link = Link(plan.identity, self.load.heartbeat, self._ordered)
         self.observer: Callable[[TaskDone | Failed], None] | None = None
         self._reviewer = Reviewer(plan, journal, self.link, self._decided)
         self._worker: Worker | None = None
-        self._supervisor: asyncio.Task[None] | None = None
+        self._supervisor: asyncio.Future[None] | None = None
         self._turns = Turns(on_idle=self.link.beat)
-        self._transfer: asyncio.Task[None] | None = None
+        self._transfer: asyncio.Future[None] | None = None
+        self._last_setup: Setup | None = None
         self._note_activity(None, "waiting")
 
     async def close(self) -> None:
@@ -69,16 +73,26 @@ class Envoy:
     def operator_decided(self) -> None:
         invitation = self.core.invitation
         current = invitation.run if invitation and self.core.is_willing() else None
-        self.core.forget(
-            [r for r in self.core.holdings if r != current and not self._journal.holding(r)]
-        )
+        for run in [run for run in self.core.holdings if run != current]:
+            if (stored := self._journal.holding(run)) and stored.is_deleted:
+                self.core.forget(stored)
+        self._journal.scrub()  # in case a reader held the command's own up
+        setup = self._last_setup
+        if setup and setup.run == current and self._accepts(setup) != setup.accepts_new_data:
+            self._last_setup = None
+            self.core.data_accepted()
+            self._act()
         if invitation:
             self._reviewer.start(invitation, is_taking_part=current is not None)
+
+    def _accepts(self, setup: Setup) -> bool:
+        return self._journal.accepts_new_data(setup.run, setup.own)
 
     def _heartbeat(self, first: bool) -> Heartbeat:
         # Not waiting until a dismissed worker has really gone, and its GPU memory with it.
         return replace(self.core.heartbeat(first), busy=self._turns.is_busy)
 
+    @background.vital()
     def _ordered(self, orders: Orders) -> None:
         if orders.time_to_quit and self.core.invitation:
             log.info("The run has ended; waiting for the next.", extra=self._context())
@@ -87,6 +101,7 @@ class Envoy:
         self.core.ordered(orders)
         self._act()
 
+    @background.vital()  # commands that were taken from the core and then lost would hang the run
     def _act(self) -> None:
         for command in self.core.take_commands():
             match command:
@@ -101,6 +116,8 @@ class Envoy:
                         return
                 case core.Deliver(result):
                     self._deliver(result)
+                case core.Complain(failed):
+                    self._record_error(failed)
                 case "stop_transfers":
                     if self._transfer:
                         self._transfer.cancel()
@@ -131,13 +148,17 @@ class Envoy:
 
     # Transfers
 
-    def _fetch(self, holding: core.Holding, task: Task) -> None:
+    def _fetch(self, holding: Holding, task: Task) -> None:
         log.info("task received", extra=self._context())
         crashpoints.reach("envoy.after_task")
         folder = self._files.blobs(task.id.run)
-        with suppress(StorageError):  # commit first, or the journal could name a file that is gone
+        is_here = False
+        with suppress(StorageError, OSError):  # the download will report what is wrong
+            # Commit first, or the journal could name a file that is gone.
             folder.make_spares(holding.files() | task.files(), partial(self._journal.keep, holding))
-        if all(map(folder.has, task.files().values())):
+        with suppress(OSError):
+            is_here = all(map(folder.has, task.files().values()))
+        if is_here:
             self.core.fetched(task.id)
             self._act()
             return
@@ -146,13 +167,13 @@ class Envoy:
             try:
                 await self.link.download(task, folder)
                 failed = None
-            except StorageError as error:
+            except Exception as error:
                 failed = self._own_failure(error)
             self._transfer = None
             self.core.fetched(task.id, failed)
             self._act()
 
-        self._transfer = asyncio.create_task(fetch())
+        self._transfer = background.start(fetch())
 
     def _deliver(self, result: TaskResult) -> None:
         async def upload() -> None:
@@ -160,7 +181,7 @@ class Envoy:
                 await self.link.upload(result, self._files.blobs(result.task.run))
                 crashpoints.reach("envoy.after_upload")
                 self.link.send(result)
-            except StorageError as error:
+            except Exception as error:
                 self.core.not_kept(self._own_failure(error), result.task.run)
             self._transfer = None
             self._act()
@@ -168,11 +189,11 @@ class Envoy:
         if not files_of(result.state):
             self.link.send(result)
         elif self._transfer is None:
-            self._transfer = asyncio.create_task(upload())
+            self._transfer = background.start(upload())
 
     # Storage
 
-    def _keep(self, holding: core.Holding) -> bool:
+    def _keep(self, holding: Holding) -> bool:
         """False if a result that was about to be delivered has been replaced by a failure."""
         try:
             crashpoints.reach("envoy.before_commit")
@@ -183,7 +204,7 @@ class Envoy:
             return not self.core.not_kept(self._own_failure(error), holding.run)
         return True
 
-    async def _tidy(self, holding: core.Holding) -> None:
+    async def _tidy(self, holding: Holding) -> None:
         invitation = self.core.invitation
         if invitation is None or invitation.run != holding.run:
             with suppress(StorageError, OSError):
@@ -240,6 +261,8 @@ class Envoy:
         blobs, work = self._files.blobs(setup.run), self._files.work(setup.run)
         place = Place(self._plan.folder / "workers", work, self._reviewer.python)
         try:
+            setup.accepts_new_data = self._accepts(setup)
+            self._last_setup = setup
             blobs.create()
             async with supervised(
                 setup, place, lambda text: self._output(setup.run, text)
@@ -255,6 +278,7 @@ class Envoy:
                         log.info("task finished", extra=self._context())
                         if self.observer:
                             self.observer(reply)
+                        blobs.unclaimed.clear()
                         self.core.worker_finished(reply)
                         if crashpoints.RESTARTS_WORKERS:
                             self.core.retire_worker()

@@ -4,10 +4,15 @@ import difflib
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from convoyfl.core.holding import Holding
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
+from convoyfl.envoy.records import ACTIVITY, REQUESTS, SOURCES
 from convoyfl.errors import ConvoyError
 from convoyfl.messages import Bundle
+from convoyfl.store import sqlite, witness
 from convoyfl.store.folder import files_under, is_running, operator_name, ring
 from convoyfl.text import nearest_run
 from convoyfl.transport.identity import AUTHORITY_KEY, CARD, Identity
@@ -15,11 +20,12 @@ from convoyfl.transport.identity import AUTHORITY_KEY, CARD, Identity
 
 class Site:
     def __init__(self, folder: Path) -> None:
-        if not (folder / "journal.sqlite").exists() and not (folder / CARD).exists():
+        has_run = any((folder / name).exists() for name in (sqlite.FILE, witness.NAME))
+        if not has_run and not (folder / CARD).exists():
             raise ConvoyError(f"{folder} is not an Envoy's folder. `convoy join` makes one.")
         if (folder / AUTHORITY_KEY).exists():
             raise ConvoyError(f"{folder} belongs to a Director, not to an Envoy.")
-        if not (folder / "journal.sqlite").exists() and Identity.load(folder).role != "envoy":
+        if not has_run and Identity.load(folder).role != "envoy":
             raise ConvoyError(f"{folder} belongs to a user, not to an Envoy.")
         self.files = SiteFiles(folder)
         self.journal = Journal(folder)
@@ -29,8 +35,8 @@ class Site:
         self.journal.close()
 
     def activity(self) -> tuple[str | None, str]:
-        row = self.journal.execute("SELECT run, doing FROM activity").fetchone()
-        return row if row and is_running(self.folder) else (None, "not running")
+        found = self.journal.get(ACTIVITY, 1) if is_running(self.folder) else None
+        return (found.run, found.doing) if found else (None, "not running")
 
     def runs(self) -> list[dict[str, Any]]:
         current = self.activity()[0]
@@ -39,33 +45,26 @@ class Site:
                 "run": holding.run,
                 "owner": holding.owner,
                 "source": self.journal.source_of(holding.run),
-                "state": "running"
-                if holding.run == current
-                else "over"
-                if holding.settled
-                else "resumable",
+                "state": "running" if holding.run == current else _state_of(holding),
                 "results_sent": holding.results_sent,
                 "bytes_sent": holding.bytes_sent,
                 "attributes_sent": holding.attributes_sent,
                 "private_attributes_kept": holding.states[-1][1].changed if holding.states else [],
                 "files_kept": len(files_under(self.files.work(holding.run))),
             }
-            for holding in self.journal.holdings(settled_too=True)
+            for holding in self.journal.holdings()
+            if not holding.is_deleted
         ]
 
     def errors(self, run: str | None) -> list[dict[str, Any]]:
-        query = "SELECT * FROM errors WHERE run = coalesce(?, run)"
-        rows = self.journal.execute(query, (run,)).fetchall()
-        if run is not None and not rows:
+        errors = [each for each in self.journal.errors() if run in (None, each.run)]
+        if run is not None and not errors:
             self.require(run)
-        return [
-            dict(zip(("time", "run", "round", "step", "text"), row, strict=True)) for row in rows
-        ]
+        return [msgspec.structs.asdict(each) for each in errors]
 
     def pending(self) -> list[dict[str, Any]]:
         """Each source that awaits a decision, in full and as changed from the last approved."""
-        query = "SELECT hash FROM sources WHERE verdict = 'approved' ORDER BY decided DESC LIMIT 1"
-        approved = self.journal.execute(query).fetchone()
+        approved = self.journal.sources_that_are("approved")[-1:]
         before = _as_text(self.journal.bundle(approved[0])).splitlines() if approved else None
         found = []
         for run, owner, source in self._awaiting():
@@ -94,10 +93,8 @@ class Site:
         if which is None:
             sources = {source for *_, source in self._awaiting()}
         else:
-            query = "SELECT hash FROM sources WHERE substr(hash, 1, ?) = ?"
-            sources = {
-                source for (source,) in self.journal.execute(query, (max(len(which), 6), which))
-            }
+            known = (source for source, _ in self.journal.scan(SOURCES))
+            sources = {each for each in known if len(which) >= 6 and each.startswith(which)}
             sources |= set(filter(None, [self.journal.source_of(which)]))
         if len(sources) != 1:
             raise ConvoyError(
@@ -122,47 +119,69 @@ class Site:
             raise ConvoyError("This site is in no run now. Name the run to leave.")
         self.require(run)
         with self.journal.transaction():
-            self.journal.execute("UPDATE requests SET withdrawn = 1 WHERE run = ?", (run,))
+            self.journal.withdraw(run)
             self.journal.audit(operator_name(), "left", f"run {run}")
         ring(self.folder)
         return run
 
-    def delete(self, run: str) -> None:
+    def accept(self, run: str) -> None:
+        """Let the run go on from the states that the site holds, with the data as it is now."""
+        self.require(run)
+        holding = self.journal.sound_holding(run)
+        if holding and holding.settled:
+            raise ConvoyError(f"Run {run} is over, so there is nothing to accept.")
+        self.journal.accept_new_data(run, [own for _, own in holding.states] if holding else [])
+        ring(self.folder)
+
+    def delete(self, run: str) -> bool:
+        """Returns whether the run's content has also gone from the journal's files by now."""
         self.require(run)
         if run == self.activity()[0] and not self.journal.has_left(run):
             raise ConvoyError(
                 f"Run {run} is going on here. First: convoy envoy leave {self.folder} {run}"
             )
         with self.journal.transaction():
-            self.journal.execute("DELETE FROM holdings WHERE run = ?", (run,))
-            self.journal.execute("DELETE FROM errors WHERE run = ?", (run,))
+            self.journal.delete_run(run)
             self.journal.audit(operator_name(), "deleted", f"run {run}")
-        self.journal.scrub()
+        is_scrubbed = self.journal.scrub()
         self.files.delete(run)
         ring(self.folder)
+        return is_scrubbed
 
     def _may_have_been_replaced(self, which: str | None) -> bool:
         if which is not None:
             return self.journal.times_offered(which) > 1
-        query = "SELECT count(*) > 1 FROM sources WHERE verdict = 'pending'"
-        return bool(self.journal.execute(query).fetchone()[0])
+        return len(self.journal.sources_that_are("pending")) > 1
 
     def _awaiting(self) -> list[tuple[str, str, str]]:
         """One run for each pending source: that which waits now, or else the latest."""
-        rows = self.journal.execute(
-            "SELECT run, owner, source FROM requests JOIN sources ON source = hash "
-            "WHERE verdict = 'pending' AND NOT withdrawn ORDER BY run IS ?, time",
-            (self.activity()[0],),
+        current = self.activity()[0]
+        pending = self.journal.sources_that_are("pending")
+        requests = sorted(
+            self.journal.all(REQUESTS).items(), key=lambda each: (each[0] == current, each[1].time)
         )
-        return list({source: (run, owner, source) for run, owner, source in rows}.values())
+        by_source = {
+            request.source: (run, request.owner, request.source)
+            for run, request in requests
+            if request.source in pending and not request.withdrawn
+        }
+        return list(by_source.values())
 
     def require(self, run: str) -> str:
         source = self.journal.source_of(run)
         if source is None:
-            runs = [each for (each,) in self.journal.execute("SELECT run FROM requests")]
+            runs = list(self.journal.all(REQUESTS))
             hint = nearest_run(run, runs) or f" `convoy envoy status {self.folder}` lists them."
             raise ConvoyError(f"This site has had no run {run!r}.{hint}")
         return source
+
+
+def _state_of(holding: Holding) -> str:
+    if holding.is_damaged:
+        return "damaged"
+    if holding.lacks_last_state and holding.states:
+        return "over, outdated"
+    return "over" if holding.settled else "resumable"
 
 
 def _as_text(bundle: Bundle) -> str:

@@ -39,7 +39,7 @@ def _is_accepted(site: Site, run: str, source: str, has_run: bool) -> bool:
 
 
 def _last_state(site: Site, run: str) -> OwnState | None:
-    holding = site.journal.holding(run)
+    holding = site.journal.sound_holding(run)
     return holding.states[-1][1] if holding and holding.states else None
 
 

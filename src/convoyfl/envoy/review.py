@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from convoyfl import background
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.link import Link
 from convoyfl.envoy.plan import EnvoyPlan
@@ -20,7 +21,7 @@ class Reviewer:
     ) -> None:
         self.experiment: Experiment | None = None
         self.python = ""  # the interpreter that has the experiment's packages
-        self.task: asyncio.Task[None] | None = None
+        self.task: asyncio.Future[None] | None = None
         self._plan = plan
         self._journal = journal
         self._link = link
@@ -29,7 +30,7 @@ class Reviewer:
     def start(self, invitation: Invitation, is_taking_part: bool = False) -> None:
         if self.task:
             self.task.cancel()
-        self.task = asyncio.create_task(self._decide(invitation, is_taking_part))
+        self.task = background.start(self._decide(invitation, is_taking_part))
 
     def forget(self) -> None:
         self.experiment = None

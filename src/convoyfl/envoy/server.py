@@ -13,7 +13,7 @@ from convoyfl.transport.transfer import together
 
 async def serve(plan: EnvoyPlan, on_ready: Callable[[], None]) -> None:
     """Run until cancelled. `on_ready` is called once the Director has first answered."""
-    with locked(plan.folder, "Envoy"), closing(Journal(plan.folder)) as journal:
+    with locked(plan.folder, "Envoy"), closing(Journal(plan.folder, is_node=True)) as journal:
         leftovers.sweep(plan.folder / "workers")
         envoy = Envoy(plan, journal)
 
@@ -23,7 +23,12 @@ async def serve(plan: EnvoyPlan, on_ready: Callable[[], None]) -> None:
 
         try:
             with doorbell(plan.folder, envoy.operator_decided), _monitored(plan, envoy):
-                await together(envoy.link.hold(), envoy.load.keep_sampling(), announce())
+                await together(
+                    envoy.link.hold(),
+                    envoy.load.keep_sampling(),
+                    journal.keep_scrubbing(),
+                    announce(),
+                )
         finally:
             await envoy.close()
 

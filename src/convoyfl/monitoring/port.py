@@ -50,6 +50,9 @@ def operators_port(
                 status, body = future.result(_STUCK_AFTER)
             except TimeoutError:
                 status, body = HTTPStatus.SERVICE_UNAVAILABLE, b"The node's event loop is stuck.\n"
+            except Exception:
+                log.exception("The monitoring port could not answer.")
+                status, body = HTTPStatus.INTERNAL_SERVER_ERROR, b"The node's log has the cause.\n"
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.send_header("Content-Type", CONTENT_TYPE_PLAIN_0_0_4)

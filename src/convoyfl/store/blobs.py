@@ -8,13 +8,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from convoyfl import limits, spares
+from convoyfl import background, limits, spares
+from convoyfl.disk import DAMAGED, cause_and_cure
 from convoyfl.errors import StorageError
 from convoyfl.messages import DIGEST, Blob
 from convoyfl.store.folder import sync
 from convoyfl.text import size
 
 _HEADROOM = 16 * limits.MIB  # left free for the journal
+FIRST_FILES = "first-files"  # a worker's note on its data, beside its folder of blobs
 _discards = itertools.count()
 
 
@@ -27,8 +29,7 @@ def storage_errors(folder: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno is None:  # a broken connection and the Director's refusal are OSErrors too
             raise
-        text = f"{folder} could not be written: {error.strerror}. Make room there."
-        raise StorageError(text) from None
+        raise StorageError(f"{folder} could not be written: {cause_and_cure(error)}") from None
 
 
 class BlobFolder:
@@ -38,6 +39,7 @@ class BlobFolder:
         self.path = path
         self.pins: list[Collection[str]] = []  # what readers are still sending
         self.filled: dict[str, int] = {}  # bytes received: a spare's size does not tell
+        self.unclaimed: set[str] = set()  # see `sweep_at_start`
         self._synced: set[tuple[str, int]] = set()
 
     def create(self) -> None:
@@ -98,7 +100,19 @@ class BlobFolder:
             names = os.listdir(self.path)
         except FileNotFoundError:
             return set()
-        return {n for n in names if n not in keep and not any(n in pin for pin in self.pins)}
+        needed = (keep, self.unclaimed, *self.pins)
+        return {n for n in names if not any(n.removesuffix(DAMAGED) in each for each in needed)}
+
+    def sweep_at_start(self, keep: Collection[str]) -> None:
+        """Remove spares and unfinished files, and no whole blob.
+
+        One that the journal does not name may be left from a crash, or be newer than a journal that
+        was put back from a copy. So it stays, through any sweep, for as long as it is `unclaimed`:
+        until the run has moved on from where this journal has it.
+        """
+        names = (name.removesuffix(DAMAGED) for name in self._unneeded(keep))
+        self.unclaimed = set(filter(DIGEST.match, names))
+        self.sweep(keep)
 
     def sweep(self, keep: Collection[str]) -> None:
         """Remove all else. No worker may be writing here meanwhile."""
@@ -145,7 +159,7 @@ def discard(*paths: Path) -> None:
         except OSError:
             doomed.append(path)
     if doomed:
-        loop.run_in_executor(None, _remove, doomed)
+        background.start(loop.run_in_executor(None, _remove, doomed))
 
 
 def remove_if_empty(*folders: Path) -> None:
@@ -156,10 +170,10 @@ def remove_if_empty(*folders: Path) -> None:
 
 def _remove(paths: Iterable[Path]) -> None:
     for path in paths:
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            with suppress(OSError):
+        with suppress(OSError):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
                 path.unlink()
 
 

@@ -3,10 +3,13 @@
 import secrets
 import shutil
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from convoyfl import trackers
 
 MARK = "CONVOY_WORKER"
 
@@ -27,10 +30,21 @@ def forget(folder: Path, scratch: Path) -> None:
 
 
 def kill_marked(marks: set[str]) -> None:
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get(MARK) in marks:
-                process.kill()
+    """Blocks while the `trackers` among them clean up after the others."""
+    deadline = time.monotonic() + trackers.GRACE
+    while True:
+        has_spared = False
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get(MARK) not in marks:
+                    continue
+                if time.monotonic() < deadline and trackers.is_tracker(process.pid):
+                    has_spared = True
+                else:
+                    process.kill()
+        if not has_spared:
+            return
+        time.sleep(0.05)
 
 
 def sweep(folder: Path) -> None:

@@ -10,16 +10,17 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import psutil
 
-from convoyfl import jobs
+from convoyfl import background, jobs
 from convoyfl.core.health import Vigil, Vitals
+from convoyfl.disk import cause_and_cure
 from convoyfl.errors import Kind, StorageError
 from convoyfl.jobs import Failed, Job, Reply, Setup
 from convoyfl.messages import encode
@@ -51,7 +52,7 @@ async def supervised(
         try:
             yield worker
         finally:
-            await _outlast(asyncio.ensure_future(worker.end()))
+            await _outlast(background.start(worker.end()))
 
 
 def _hash_seed() -> str:
@@ -77,7 +78,8 @@ def supervision_failure(error: Exception) -> Failed:
     if isinstance(error, StorageError):
         return Failed("storage", None, str(error))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-        return Failed("storage", None, f"{error.filename} could not be written: {error.strerror}.")
+        text = f"{error.filename} could not be written: {cause_and_cure(error)}"
+        return Failed("storage", None, text)
     logging.getLogger("convoyfl").error("A worker could not be supervised.", exc_info=error)
     cause = error.strerror if isinstance(error, OSError) else type(error).__name__
     return Failed(
@@ -96,11 +98,12 @@ class Worker(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._unsent: list[bytes] = []
         self._open_jobs = 0
-        self._over = False
+        self._over = False  # nothing more that the worker says is passed on
+        self._has_failed = False
         self._exited = asyncio.Event()
         self._meter = OutputMeter(on_output)
         self._spawn(place, resources)
-        self._watching = asyncio.create_task(self._watch())
+        self._watching = background.start(self._watch())
         self.send(setup)
 
     def send(self, job: Job) -> None:
@@ -122,19 +125,40 @@ class Worker(asyncio.Protocol):
             await self._wait_for_exit(_EXIT_GRACE)
         self._lifeline.shutdown(socket.SHUT_WR)  # as this process's own death would
         if not await self._wait_for_exit(_KEEPER_GRACE) or self._keeper.returncode:
-            with suppress(ProcessLookupError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
-            await asyncio.to_thread(leftovers.kill_marked, {self._scratch.name})
+            self._keeper.kill()
+            try:
+                await asyncio.to_thread(leftovers.kill_marked, {self._scratch.name})
+            finally:  # last, as the group holds the trackers too
+                with suppress(ProcessLookupError):
+                    os.killpg(self._keeper.pid, signal.SIGKILL)
             await self._exited.wait()
-        self._read_output()
-        self._meter.flush()
+        self._read_output(to_the_end=True)
+
+    @contextmanager
+    def _failing_the_step(self) -> Iterator[None]:
+        """For all that the loop calls by itself. A worker that is not watched must not go on."""
+        try:
+            yield
+        except Exception as error:
+            failed = supervision_failure(error)
+            if not self._has_failed:
+                self._fail(failed)
+
+    def _fail(self, failed: Failed) -> None:
+        self._over = self._has_failed = True
+        self._replies.put_nowait(failed)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
         self._transport = transport
-        transport.writelines(self._unsent)
+        with self._failing_the_step():
+            transport.writelines(self._unsent)
 
     def data_received(self, data: bytes) -> None:
+        with self._failing_the_step():
+            self._take(data)
+
+    def _take(self, data: bytes) -> None:
         self._received += data
         while len(self._received) >= jobs.FRAME.size:
             end = jobs.FRAME.size + jobs.FRAME.unpack_from(self._received)[0]
@@ -147,9 +171,12 @@ class Worker(asyncio.Protocol):
 
     def _pass_on(self, reply: Reply) -> None:
         if not self._over:
-            self._read_output()  # first, so that a step's prints come before its outcome
-            self._meter.flush()
-            self._over = isinstance(reply, Failed)
+            self._read_output(to_the_end=True)  # so that a step's prints come before its outcome
+        if self._over:
+            return
+        if isinstance(reply, Failed):
+            self._fail(reply)
+        else:
             self._replies.put_nowait(reply)
 
     def _spawn(self, place: Place, resources: ExitStack) -> None:
@@ -176,6 +203,8 @@ class Worker(asyncio.Protocol):
             passed = their_channel.fileno(), their_lifeline.fileno(), page, self._stack
             environment = {
                 "TMPDIR": str(self._scratch),
+                # Not /dev/shm: here its copies of the rows go even if every process is killed.
+                "JOBLIB_TEMP_FOLDER": str(self._scratch),
                 leftovers.MARK: self._scratch.name,
                 "PYTHONHASHSEED": _hash_seed(),
             }
@@ -196,17 +225,23 @@ class Worker(asyncio.Protocol):
             self._loop.add_reader(descriptor, callback)
             resources.callback(self._loop.remove_reader, descriptor)
 
-    def _read_output(self) -> None:
-        with suppress(BlockingIOError):
-            if data := os.read(self._output, 1 << 16):  # all that a pipe can hold
-                self._meter.feed(data)
-            else:
-                self._loop.remove_reader(self._output)
+    def _read_output(self, to_the_end: bool = False) -> None:
+        with self._failing_the_step():
+            with suppress(BlockingIOError):
+                if data := os.read(self._output, 1 << 16):  # all that a pipe can hold
+                    self._meter.feed(data)
+                else:
+                    self._loop.remove_reader(self._output)
+            if to_the_end:
+                self._meter.flush()
 
     def _on_exit(self) -> None:
         self._loop.remove_reader(self._pidfd)
-        status = self._keeper.wait()
         self._exited.set()
+        with self._failing_the_step():
+            self._report_exit(self._keeper.wait())
+
+    def _report_exit(self, status: int) -> None:
         with suppress(OSError):  # a last message tells more than the exit does
             while data := self._channel.recv(1 << 20):
                 self.data_received(data)
@@ -220,7 +255,11 @@ class Worker(asyncio.Protocol):
         return self._exited.is_set()
 
     async def _watch(self) -> None:
-        await self._loop.create_unix_connection(lambda: self, sock=self._channel)
+        with self._failing_the_step():
+            await self._loop.create_unix_connection(lambda: self, sock=self._channel)
+            await self._keep_vigil()
+
+    async def _keep_vigil(self) -> None:
         vigil, sampled = Vigil(self._setup.experiment.rules), time.monotonic()
         while not self._over:
             await asyncio.sleep(vigil.period)
@@ -232,10 +271,10 @@ class Worker(asyncio.Protocol):
                 # Over first: our signal may cut a system call short, and the step's result with it.
                 self._over = True
                 await self._ask_for_stack()
-                self._replies.put_nowait(self._failure("unresponsive", verdict, step))
+                self._fail(self._failure("unresponsive", verdict, step))
 
     async def _ask_for_stack(self) -> None:
-        with suppress(psutil.Error):
+        with suppress(Exception):  # the verdict stands without a stack
             if (worker := self._probe.worker()) and worker.status() != psutil.STATUS_STOPPED:
                 worker.send_signal(jobs.DUMP_SIGNAL)
                 await self._wait_for_exit(0.2)  # a signal handler cannot say that it is done

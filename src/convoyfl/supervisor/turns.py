@@ -3,17 +3,19 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from convoyfl import background
+
 
 class Turns:
     def __init__(self, on_idle: Callable[[], object] = lambda: None) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Future[None]] = set()
         self._on_idle = on_idle
 
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks)
 
-    def add(self, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+    def add(self, work: Callable[[], Awaitable[None]]) -> asyncio.Future[None]:
         """Cancelling the task ends that work, and leaves the order of the rest as it is."""
         earlier = set(self._tasks)
 
@@ -22,7 +24,7 @@ class Turns:
                 await asyncio.wait(earlier)
             await work()
 
-        task = asyncio.create_task(in_turn())
+        task = background.start(in_turn())
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         return task
@@ -36,7 +38,7 @@ class Turns:
             task.cancel()
         await self.wait()
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
+    def _finished(self, task: asyncio.Future[None]) -> None:
         self._tasks.remove(task)
         if not self._tasks:
             self._on_idle()

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 LIFETIME = timedelta(days=365)
 _AUTHORITY_LIFETIME = timedelta(days=30 * 365)
-_CLOCK_SLACK = timedelta(hours=24)
+# Every certificate is valid from long ago. One that began when it was made would lock its holder
+# out if the Director's clock was ahead just then, and nobody can use it before it exists anyway.
+_VALID_FROM = datetime(2020, 1, 1, tzinfo=UTC)
 _PEM = serialization.Encoding.PEM
 
 
@@ -43,7 +45,7 @@ def read(certificate: bytes) -> Subject:
         field(NameOID.ORGANIZATIONAL_UNIT_NAME),
         _fingerprint(parsed),
         expires,
-        expires - (expires - parsed.not_valid_before_utc) / 2,
+        expires - LIFETIME / 2,
         tuple(name for each in extensions for name in each.get_values_for_type(x509.DNSName)),
     )
 
@@ -92,6 +94,14 @@ class Authority:
         )
         return cls(builder.sign(_private(key), hashes.SHA256()).public_bytes(_PEM), key)
 
+    def is_sound(self) -> bool:
+        """Whether the key is the certificate's, and has signed it."""
+        try:
+            own = self.certificate
+            return belongs_to(own, self.key) and is_signed_by(own, own)
+        except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+            return False
+
     def issue(
         self, request: bytes, name: str, role: str, lifetime: timedelta = LIFETIME, host: str = ""
     ) -> bytes:
@@ -118,14 +128,13 @@ class Authority:
 def _builder(
     subject: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta
 ) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
         .public_key(key)
         .serial_number(x509.random_serial_number())
-        .not_valid_before(now - _CLOCK_SLACK)
-        .not_valid_after(now + lifetime)
+        .not_valid_before(_VALID_FROM)
+        .not_valid_after(max(datetime.now(UTC) + lifetime, _VALID_FROM))
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )
 

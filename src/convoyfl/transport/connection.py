@@ -133,6 +133,8 @@ class Connection:
         ):
             request = Certificate(certificates.signing_request(old.key))
             new = (await self.ask(calls.RENEW, request)).pem
+            if certificates.read(new).expires < certificates.read(old.certificate).expires:
+                return  # the Director's clock is far behind, and this one may have expired already
             identity.credentials = Credentials(old.root, old.key, new)
             with suppress(OSError):  # a read-only folder: this process still has the new one
                 write_private(identity.folder / CERTIFICATE, new)

@@ -2,11 +2,12 @@
 
 import asyncio
 import errno
-import math
 import os
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from convoyfl import limits
@@ -20,6 +21,7 @@ from convoyfl.writeback import start_writeback
 
 CHUNK = limits.MIB
 _BATCH_BYTES = 8 * CHUNK  # written in one trip to a thread, which costs more than a chunk does
+_BATCH_CHUNKS = 1024  # IOV_MAX: the most that one system call takes
 _BATCH_SECONDS = 0.05  # or less, so that many slow links do not each keep a batch in memory
 
 
@@ -126,13 +128,25 @@ def _write(path: Path, offset: int, batch: list[bytes], to_disk: bool) -> None:
     # Opened for each batch, since a cancelled transfer cannot stop a thread that is writing.
     descriptor = os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600)
     try:
-        written = os.pwritev(descriptor, batch, offset)
-        if written < sum(map(len, batch)):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        _write_all(descriptor, offset, batch)
         if to_disk:
             start_writeback(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _write_all(descriptor: int, offset: int, batch: list[bytes]) -> None:
+    """A write may stop short for many reasons. If that is a fault, the next one raises it."""
+    pending = deque(memoryview(chunk) for chunk in batch)
+    while pending:
+        written = os.pwritev(descriptor, list(islice(pending, _BATCH_CHUNKS)), offset)
+        if not written:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        offset += written
+        while pending and written >= len(pending[0]):
+            written -= len(pending.popleft())
+        if written:
+            pending[0] = pending[0][written:]
 
 
 async def is_sound(path: Path, blob: Blob) -> bool:
@@ -158,7 +172,7 @@ async def upload(
     async with connection.open(calls.PUT_BLOBS) as stream:
         await stream.send(offer)
         reply: Wanted = await stream.receive(silence)
-        allowed, raised = reply.allowed or math.inf, asyncio.Event()
+        allowed, raised = reply.allowed, asyncio.Event()
 
         async def send() -> None:
             files = [(folder / d, at, sizes[d]) for d, at in reply.wanted if d in sizes]
@@ -173,7 +187,7 @@ async def upload(
         async def listen() -> None:
             nonlocal allowed
             while (report := await stream.receive_bytes(silence)) != b"!":
-                allowed = int(report[1:] or 0) or allowed
+                allowed = int(report[1:])
                 raised.set()
                 on_progress()
 

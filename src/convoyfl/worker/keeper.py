@@ -9,7 +9,10 @@ import ctypes
 import os
 import select
 import signal
+import time
 from contextlib import suppress
+
+from convoyfl import trackers
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -59,14 +62,20 @@ def _wait(worker: int, lifeline: int) -> int | None:
 
 def _kill_descendants() -> None:
     """Each child that dies hands its own children to us, until none is left."""
+    deadline = time.monotonic() + trackers.GRACE
     with suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
-            for child in _children():
+            is_late = time.monotonic() >= deadline
+            doomed = [each for each in _children() if is_late or not trackers.is_tracker(each)]
+            for child in doomed:
                 with suppress(ProcessLookupError):
                     os.kill(child, signal.SIGKILL)
-            os.wait()
+            if doomed:
+                os.wait()
+            else:
+                time.sleep(0.02)
 
 
 def _children() -> list[int]:

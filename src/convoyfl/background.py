@@ -1,0 +1,81 @@
+"""Makes sure that nothing in a node fails unseen.
+
+Left to itself, asyncio prints the exception of a task, timer or reader, perhaps much later, and
+goes on without it. A node that has lost its watchdog or half of a decision would then look well
+and never finish. So such an exception stops the node. That is safe: every decision is committed
+before it is acted on, and the next start goes on from the journal.
+
+Code that knows which step or run a fault belongs to catches it first, and fails only that.
+"""
+
+import asyncio
+import logging
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PACKAGE = f"{Path(__file__).parent}/"
+_listeners: list[Callable[[BaseException], object]] = []
+
+
+def start(work: Awaitable[T]) -> asyncio.Future[T]:
+    """Run work that nobody will await. If it raises, the node stops."""
+    future = asyncio.ensure_future(work)
+    future.add_done_callback(_report_failure)
+    return future
+
+
+@contextmanager
+def vital() -> Iterator[None]:
+    """If the block raises, the node stops, whatever a caller then does with the exception."""
+    try:
+        yield
+    except Exception as error:
+        _report(error)
+        raise
+
+
+@contextmanager
+def watched(on_fault: Callable[[BaseException], None]) -> Iterator[None]:
+    """Call `on_fault`, on the running loop, with each exception that would have gone unseen."""
+    loop = asyncio.get_running_loop()
+    earlier_hook = threading.excepthook
+    _listeners.append(lambda error: loop.call_soon_threadsafe(on_fault, error))
+    loop.set_exception_handler(_on_loop_error)
+    threading.excepthook = lambda ended: _report(ended.exc_value or ended.exc_type())
+    try:
+        yield
+    finally:
+        threading.excepthook = earlier_hook
+        loop.set_exception_handler(None)
+        _listeners.pop()
+
+
+def _report(error: BaseException) -> None:
+    if _listeners:
+        _listeners[-1](error)
+    else:
+        logging.getLogger("convoyfl").error("A background task failed.", exc_info=error)
+
+
+def _report_failure(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled() and (error := future.exception()):
+        _report(error)
+
+
+def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    error = context.get("exception")
+    if error and _passed_through_our_code(error):
+        _report(error)
+    else:  # a library's own affair, such as gRPC's with a call that broke
+        loop.default_exception_handler(context)
+
+
+def _passed_through_our_code(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_filename.startswith(_PACKAGE) for frame, _ in frames)

@@ -1,0 +1,32 @@
+"""What to tell an operator when a disk refuses a write, and where a damaged file goes."""
+
+import errno
+from contextlib import suppress
+from pathlib import Path
+
+MAKE_ROOM = "Make room there."
+DAMAGED = ".damaged"
+
+_NO_RIGHTS = "Give it to the user that runs the node."
+_CURES = {
+    errno.ENOSPC: MAKE_ROOM,
+    errno.EDQUOT: MAKE_ROOM,
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another file system.",
+    errno.EROFS: "Mount its disk for writing.",
+    errno.EACCES: _NO_RIGHTS,
+    errno.EPERM: _NO_RIGHTS,
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+    errno.ENFILE: "Raise the system's limit on open files (fs.file-max).",
+}
+
+
+def cause_and_cure(error: OSError) -> str:
+    """The end of a message that begins "... could not be written:"."""
+    cure = _CURES.get(error.errno or 0, "Check that folder, its disk and the system's log.")
+    return f"{error.strerror}. {cure}"
+
+
+def set_aside_damaged(path: Path) -> None:
+    """Free the name, so that the file is sent again, but keep what may be the only copy."""
+    with suppress(OSError):
+        path.rename(path.with_name(path.name + DAMAGED))
