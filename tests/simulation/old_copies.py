@@ -85,7 +85,7 @@ class OldCopy(History):
     def _let_the_sites_finish(self):
         """Then the sites stay away, so that the copy can reach their task's id by another way."""
         self._outlast_late_messages()
-        self.world.advance(5)
+        self.world.advance(15)  # the longest that a review, a start and a task can take
         for envoy in self.envoys:
             envoy.is_cut = True
 
