@@ -9,7 +9,7 @@ import pytest
 from flows.scripted import Scripted
 from flows.sharing import Shares
 from injection import restart_with
-from support import finish, is_alive, kinds, start, until
+from support import failure_of, finish, is_alive, kinds, start, until
 
 from convoyfl import Policy
 from convoyfl.core.health import Vigil, Vitals, Work
@@ -111,6 +111,16 @@ def test_any_other_fault_stops_the_node_and_its_next_start_goes_on(
     assert node.wait() == 1 and "RuntimeError('planted')" in node.log.read_text()
     node.start()
     assert run.wait(60).state()["model"][0] == 2
+
+
+def test_a_fault_in_a_sites_call_fails_its_run_and_not_the_director(new_federation, tmp_path):
+    federation, flow = new_federation("a"), Scripted(tmp_path, rounds=1)
+    fault = "from convoyfl.core.rounds import Rounds; fails(Rounds, 'take')"
+    restart_with(federation.director, tmp_path, fault)
+    (tmp_path / "fault").touch()
+    error = failure_of(federation, flow)
+    assert (error.origin, error.kind) == ("aggregator", "crash") and "Its log" in str(error)
+    assert flow.run(resume=error.run_id).status == "completed"
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,11 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_PACKAGE = f"{Path(__file__).parent}/"
+_LIBRARIES = ("asyncio", "grpc")
 _listeners: list[Callable[[BaseException], object]] = []
 
 
@@ -56,7 +55,13 @@ def watched(on_fault: Callable[[BaseException], None]) -> Iterator[None]:
         _listeners.pop()
 
 
+def is_stopping_for(error: BaseException) -> bool:
+    """Whether this exception has already been reported."""
+    return hasattr(error, "stops_the_node")
+
+
 def _report(error: BaseException) -> None:
+    error.stops_the_node = True  # type: ignore[attr-defined]
     if _listeners:
         _listeners[-1](error)
     else:
@@ -70,12 +75,13 @@ def _report_failure(future: asyncio.Future[Any]) -> None:
 
 def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     error = context.get("exception")
-    if error and _passed_through_our_code(error):
+    if error and not _stayed_in_libraries(error):
         _report(error)
     else:  # a library's own affair, such as gRPC's with a call that broke
         loop.default_exception_handler(context)
 
 
-def _passed_through_our_code(error: BaseException) -> bool:
+def _stayed_in_libraries(error: BaseException) -> bool:
     frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code.co_filename.startswith(_PACKAGE) for frame, _ in frames)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return all(module.partition(".")[0] in _LIBRARIES for module in modules)

@@ -31,6 +31,8 @@ class Exchange:
                 data = await self._context.read()
         except TimeoutError:
             data = None
+        except Exception:  # as in `send_bytes`
+            raise Unreachable("The connection broke.") from None
         if not isinstance(data, bytes):
             raise Unreachable("The connection fell silent.")
         return data

@@ -95,6 +95,13 @@ class Hub:
             self._fail_on_storage(state, error)
             self.act()
 
+    def site_call_failed(self, site: str, text: str) -> None:
+        """An error of our own. The site would call again for ever, while its run looked well."""
+        if run := self.core.run_of(site):
+            failure = Failure(AGGREGATOR, "crash", None, run.state.current_round, text)
+            self.core.fail(run.state.id, failure, self.now())
+            self.act()
+
     def _fail_on_storage(self, state: RunState, error: Exception) -> None:
         failure = Failure(AGGREGATOR, "storage", None, state.current_round, str(error))
         self.core.fail(state.id, failure, self.now())

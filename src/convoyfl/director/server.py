@@ -135,6 +135,7 @@ class Gate:
     """Checks each call's protocol, certificate and role, and turns errors into replies."""
 
     def __init__(self, hub: Hub, register: Register) -> None:
+        self._hub = hub
         self._register = register
         self._sites = SiteCalls(hub)
         self._users = UserCalls(hub, register, self._sites)
@@ -198,10 +199,13 @@ class Gate:
             with suppress(TimeoutError):
                 await asyncio.wait_for(context.read(), 5)
         code = next((code for kind, code in calls.ERRORS if isinstance(error, kind)), None)
-        if code is None:
+        if code is None or getattr(error, "errno", None):  # such as a disk's PermissionError
             log.error(f"{call.name} failed.", exc_info=error)
             code = grpc.StatusCode.FAILED_PRECONDITION
-            error = ConvoyError(f"The Director failed in {call.name}. Its log has the cause.")
+            text = f"The Director failed in {call.name}. Its log has the cause."
+            if exchange and not background.is_stopping_for(error):
+                self._hub.site_call_failed(exchange.caller.name, text)
+            error = ConvoyError(text)
         # The text travels in a header, percent-encoded, and gRPC drops those over 8 KiB.
         context.set_code(code)
         context.set_details(bounded(str(error), 2000 if str(error).isascii() else 600))

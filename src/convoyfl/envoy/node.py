@@ -207,10 +207,12 @@ class Envoy:
     async def _tidy(self, holding: Holding) -> None:
         invitation = self.core.invitation
         if invitation is None or invitation.run != holding.run:
-            with suppress(StorageError, OSError):
+            try:
                 self._journal.keep(holding)  # first, or the journal could name a file that is gone
                 self._files.tidy(holding)
                 self._journal.hold_reserve()
+            except (StorageError, OSError) as error:
+                log.warning(f"The folder of run {holding.run} could not be tidied: {error}")
 
     def _own_failure(self, error: Exception) -> Failed:
         failed = supervision_failure(error)
@@ -292,6 +294,8 @@ class Envoy:
             if self._supervisor is asyncio.current_task():
                 self.core.worker_failed(self._own_failure(error))
                 self._act()
+            else:
+                log.error("A dismissed worker could not be cleaned up.", exc_info=error)
 
     def _output(self, run: str, text: str) -> None:
         self._files.log_output(run, text)

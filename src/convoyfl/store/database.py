@@ -7,7 +7,7 @@ import asyncio
 import errno
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -47,11 +47,14 @@ class Database:
         self._folder = folder
         self._tables: list[Table[Any]] = [HEAD, AUDIT, _ACCEPTED, *self.TABLES]
         self._head: Head | None = None  # during a transaction
+        self._last_commit: tuple[int, Head] | None = None  # with SQLite's `data_version` then
+        self._witness = witness.Witness(folder)
         self._needs_scrub = False
-        found = examine(folder, self.ROLE, self._tables)
+        found = examine(folder, self.ROLE, self._tables, is_node)
         with ExitStack() as while_opening, ExitStack() as on_failure:
             if 0 < found < STORAGE_FORMAT and not is_node:
                 self._keep_nodes_out(while_opening)
+            on_failure.callback(self._witness.close)
             if not found:
                 self.path.touch(0o600)
             with self._explaining("written"):
@@ -62,6 +65,7 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+        self._witness.close()
 
     # Opening
 
@@ -93,22 +97,23 @@ class Database:
 
     def _bring_up_to_date(self) -> None:
         """Make the journal, migrate it or add tables, in one commit. Mostly there is no need."""
-        had_no_witness = witness.read(self._folder) is None
         if self._format() < STORAGE_FORMAT or self._missing_tables():
-            with self._writing():
-                found = self._format()  # again, as another process may just have done all this
-                if found == 1:
-                    self._migrate()
-                else:
-                    self._head = self._read_head() if found else self._new_head()
-                    self._add_tables(self._head)
+            with self.transaction(self._upgrade):
                 self._connection.execute(f"PRAGMA user_version = {STORAGE_FORMAT}")
             self.scrub()
-        if had_no_witness:
+        if witness.read(self._folder) is None:
             head = self._read_head()
-            witness.start(self._folder, witness.Seen(head.id, head.commits))
+            self._witness.write(witness.Seen(head.id, head.commits))
 
-    def _migrate(self) -> None:
+    def _upgrade(self) -> Head:
+        found = self._format()  # again, as another process may just have done all this
+        if found == 1:
+            return self._migrate()
+        head = self._read_head() if found else self._new_head()
+        self._add_tables(head)
+        return head
+
+    def _migrate(self) -> Head:
         old = self._table_names()
         for name in old:
             self._connection.execute(f"ALTER TABLE {name} RENAME TO old_{name}")
@@ -123,6 +128,7 @@ class Database:
         for name in old:
             self._connection.execute(f"DROP TABLE old_{name}")
         crashpoints.reach("journal.before_migration_commit")
+        return self._head
 
     def _format(self) -> int:
         return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
@@ -176,28 +182,56 @@ class Database:
 
     def tally_of(self, table: Table[Any], *key: str | int) -> int:
         """The XOR of the seals of the rows whose key begins so."""
-        sql = f"SELECT seal FROM {table.name} WHERE {table.matching(key)}"
-        return tally(list(self.query(sql, *key)))
+        with self._explaining("read"):
+            return self._tally(table, key)
 
-    # Writing
+    def _tally(self, table: Table[Any], key: Key) -> int:
+        sql = f"SELECT seal FROM {table.name} WHERE {table.matching(key)}"
+        return tally(self._connection.execute(sql, key).fetchall())
+
+    # Writing. Each round makes several commits, so this path is kept short.
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """All the block's changes are committed, or none. An inner block joins the outer one."""
+    def transaction(self, get_head: Callable[[], Head] | None = None) -> Iterator[None]:
+        """All the block's changes are committed, or none. An inner block joins the outer one.
+
+        `get_head` is for a journal that may have none yet.
+        """
         if self._head:
             yield
             return
-        with self._writing():
-            self._head = self._read_head()
+        execute = self._connection.execute
+        last_commit, self._last_commit = self._last_commit, None
+        try:
+            execute("BEGIN IMMEDIATE")
+            (version,) = execute("PRAGMA data_version").fetchone()  # changed by others' commits
+            if last_commit and last_commit[0] == version:
+                head = self._head = last_commit[1]
+            else:
+                head = self._head = (get_head or self._read_head)()
             yield
+            head.commits += 1
+            self.put(HEAD, head, 1)
+            execute("COMMIT")
+        except sqlite.ERRORS as error:
+            raise sqlite.explained(error, self.path, "written") from None
+        finally:
+            self._head = None
+            if self._connection.in_transaction:
+                execute("ROLLBACK")
+        self._last_commit = version, head
+        self._witness.write(witness.Seen(head.id, head.commits))
 
     def put(self, table: Table[R], record: R | Raw, *key: str | int) -> None:
         """Add or replace a row. `Raw` is a record that is already encoded."""
+        if self._head is None:
+            with self.transaction():
+                self.put(table, record, *key)
+            return
         data = encode(record)
         seal = table.seal(key, data)
-        with self.transaction():
-            self._retally(table, key, seal)
-            self._connection.execute(table.upsert, (*key, seal, data))
+        self._retally(table, key, seal)
+        self._connection.execute(table.upsert, (*key, seal, data))
 
     def append(self, table: Table[R], record: R) -> int:
         """Add a row to a table whose key is a running number, and return that."""
@@ -216,25 +250,7 @@ class Database:
     def _retally(self, table: Table[Any], key: Key, new_seal: int) -> None:
         assert self._head
         if table.is_tallied:
-            self._head.tallies[table.name] ^= self.tally_of(table, *key) ^ new_seal
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """The outermost transaction. Its block sets `_head`, which is committed with the rest."""
-        with self._explaining("written"):
-            try:
-                self._connection.execute("BEGIN IMMEDIATE")
-                yield
-                head = self._head
-                assert head
-                head.commits += 1
-                self.put(HEAD, head, 1)
-                self._connection.execute("COMMIT")
-            finally:
-                self._head = None
-                if self._connection.in_transaction:
-                    self._connection.execute("ROLLBACK")
-        witness.write(self._folder, witness.Seen(head.id, head.commits))
+            self._head.tallies[table.name] ^= self._tally(table, key) ^ new_seal
 
     @contextmanager
     def _explaining(self, verb: str) -> Iterator[None]:

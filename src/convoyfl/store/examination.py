@@ -22,7 +22,7 @@ _LOG = f"{sqlite.FILE}-wal"
 _SIGNS_OF_USE = (witness.NAME, "address", "reserve", "runs", "work-*")
 
 
-def examine(folder: Path, role: str, tables: Sequence[Table[Any]]) -> int:
+def examine(folder: Path, role: str, tables: Sequence[Table[Any]], is_node: bool) -> int:
     """The journal's storage format, or 0 in a folder that never had one.
 
     Raises `StorageError` if it is lost, damaged, another folder's or not the latest.
@@ -43,7 +43,7 @@ def examine(folder: Path, role: str, tables: Sequence[Table[Any]]) -> int:
                 _require_unused(path, signs)
                 return 0
             _require_latest(path, role, head, seen)
-            if not is_running(folder):  # else its node has done this
+            if is_node or not is_running(folder):  # else its node has done this
                 _check_structure(connection, path)
                 if head:
                     for table in tables:

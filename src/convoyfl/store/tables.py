@@ -52,7 +52,12 @@ class Table(Generic[R]):
 
     def matching(self, key: Key) -> str:
         """The condition for the rows whose key begins with these values."""
-        return " AND ".join(f"{column} = ?" for column in self.key[: len(key)]) or "1"
+        return self._conditions[len(key)]
+
+    @cached_property
+    def _conditions(self) -> list[str]:
+        each = [f"{column} = ?" for column in self.key]
+        return [" AND ".join(each[:length]) or "1" for length in range(len(each) + 1)]
 
     def seal(self, key: Sequence[Any], record: bytes) -> int:
         place = xxh3_64_intdigest(encode((self.name, *key)))

@@ -33,22 +33,27 @@ def read(folder: Path) -> Seen | None:
     return None
 
 
-def write(folder: Path, seen: Seen) -> None:
-    with suppress(OSError):  # the commit stands, also on a disk too full for this
-        descriptor = os.open(folder / NAME, os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            os.write(descriptor, _line(seen))
-        finally:
-            os.close(descriptor)
+class Witness:
+    """Keeps the file open. Errors are ignored: a commit stands on a disk too full for this."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._descriptor: int | None = None
 
-def start(folder: Path, seen: Seen) -> None:
-    """Write the file anew, for the folder's owner, whoever runs the command."""
-    with suppress(OSError):
-        (folder / NAME).unlink(missing_ok=True)
-        write(folder, seen)
-        owner = folder.stat()
-        os.chown(folder / NAME, owner.st_uid, owner.st_gid)
+    def write(self, seen: Seen) -> None:
+        with suppress(OSError):
+            if self._descriptor is None:
+                self._descriptor = os.open(self._folder / NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+                os.ftruncate(self._descriptor, len(_line(seen)))  # a damaged one may be longer
+                if os.geteuid() == 0:  # root's command must not take the file from the node's user
+                    owner = self._folder.stat()
+                    os.fchown(self._descriptor, owner.st_uid, owner.st_gid)
+            os.pwrite(self._descriptor, _line(seen), 0)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
 
 
 def _line(seen: Seen) -> bytes:

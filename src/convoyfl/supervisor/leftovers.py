@@ -35,7 +35,7 @@ def kill_marked(marks: set[str]) -> None:
     while True:
         has_spared = False
         for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
+            with suppress(Exception):  # whatever psutil makes of a process that it cannot read
                 if process.environ().get(MARK) not in marks:
                     continue
                 if time.monotonic() < deadline and trackers.is_tracker(process.pid):

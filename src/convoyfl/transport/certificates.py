@@ -19,6 +19,9 @@ _AUTHORITY_LIFETIME = timedelta(days=30 * 365)
 _VALID_FROM = datetime(2020, 1, 1, tzinfo=UTC)
 _PEM = serialization.Encoding.PEM
 
+# What reading a damaged certificate or key may raise.
+MALFORMED = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -99,7 +102,7 @@ class Authority:
         try:
             own = self.certificate
             return belongs_to(own, self.key) and is_signed_by(own, own)
-        except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+        except MALFORMED:
             return False
 
     def issue(

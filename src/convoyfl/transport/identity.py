@@ -40,10 +40,11 @@ class Credentials:
         try:
             found = cls(root.read_bytes(), key.read_bytes(), certificate.read_bytes())
             certificates.read(found.root)
+            certificates.read(found.certificate)
             matches = certificates.belongs_to(found.certificate, found.key)
         except OSError as error:
             raise ConvoyError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        except (ValueError, TypeError):
+        except certificates.MALFORMED:
             raise ConvoyError(
                 f"{root} and {certificate} must be PEM certificates, and {key} a PEM key with no "
                 "password. One of them is not."
@@ -77,6 +78,11 @@ class Identity:
                 f"run: convoy join INVITATION {folder}"
             ) from None
         credentials = Credentials.read(folder / ROOT, folder / KEY, folder / CERTIFICATE)
+        if (name := certificates.read(credentials.certificate).name) != card.name:
+            raise ConvoyError(
+                f"{folder} is damaged: {CARD} names {card.name!r}, and {CERTIFICATE} {name!r}. "
+                "Restore it from a copy, or join again with a new invitation."
+            )
         return cls(card.address, card.name, credentials, folder, card.role)
 
 
