@@ -36,6 +36,7 @@ from convoyfl.store.folder import locked
 from convoyfl.store.tables import Table
 
 MODEL = 20_000
+FLIPS = int(os.environ.get("FLIPS", 700))
 FORMAT_1 = ROOT / "tests" / "formats" / "1"
 JOURNALS = {"director": DirectorJournal, "envoy": EnvoyJournal}
 
@@ -63,8 +64,8 @@ def flip_record(node, table, run):
         row, record = journal.execute(
             f"SELECT rowid, record FROM {table.name} {where}", (run,)
         ).fetchone()
-        flipped = record[:-1] + bytes([record[-1] ^ 1])
-        journal.execute(f"UPDATE {table.name} SET record = ? WHERE rowid = ?", (flipped, row))
+        damaged = flipped(record, len(record) - 1, 0)
+        journal.execute(f"UPDATE {table.name} SET record = ? WHERE rowid = ?", (damaged, row))
 
 
 def put_back(node, copy):
@@ -174,6 +175,15 @@ def test_an_older_journal_that_is_used_all_the_same_costs_no_newer_file(
 # Flipped bits
 
 
+def in_use(journal):
+    """Most of a journal's bytes are empty, so flips go where something is."""
+    return [at for at in range(len(journal)) if any(journal[max(at - 2, 0) : at + 3])]
+
+
+def flipped(data, at, bit):
+    return data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+
+
 def read_director(journal):
     """Each thing that a Director acts on, or None where the journal says that it is damaged."""
     found = {"audit": or_none(journal.audit_trail(), lambda entry: entry[2] == "damaged")}
@@ -237,13 +247,10 @@ def test_no_flipped_bit_changes_what_is_read(role, read, tmp_path):
         truth = read(journal)
     path, witness = folder / "journal.sqlite", (folder / "commits").read_bytes()
     sound, generator, outcomes = path.read_bytes(), random.Random(0), Counter()
-    # Most of a journal is empty, so the flips go where something is.
-    used = [at for at in range(len(sound)) if any(sound[max(at - 2, 0) : at + 3])]
-    for at in [*range(100), *generator.sample(used, int(os.environ.get("FLIPS", 700)))]:
-        damaged, bit = bytearray(sound), generator.randrange(8)
-        damaged[at] ^= 1 << bit
+    for at in [*range(100), *generator.sample(in_use(sound), FLIPS)]:  # the header, and any
+        bit = generator.randrange(8)
         remove(path)
-        path.write_bytes(damaged)
+        path.write_bytes(flipped(sound, at, bit))
         (folder / "commits").write_bytes(witness)
         try:
             journal = JOURNALS[role](folder)
@@ -256,7 +263,6 @@ def test_no_flipped_bit_changes_what_is_read(role, read, tmp_path):
         assert found.keys() == truth.keys(), (at, bit)
         assert all(found[name] in (None, truth[name]) for name in truth), (at, bit)
         outcomes["unchanged" if found == truth else "reported"] += 1
-    print(outcomes)
     assert outcomes["refused"] > 50 and outcomes["reported"] > 50
 
 
@@ -387,6 +393,22 @@ def test_a_command_does_not_migrate_under_an_older_node(role, tmp_path):
     with locked(folder, role):  # as every release's node does
         assert "Restart it with this release" in convoy(role, "audit", folder, status=1)
     assert storage_format(folder) == 1
+
+
+@pytest.mark.parametrize("role", JOURNALS)
+def test_a_damaged_journal_of_format_1_is_migrated_or_refused_in_words(role, tmp_path):
+    folder = stored_folder(role, tmp_path)
+    path, generator, refusals = folder / "journal.sqlite", random.Random(0), []
+    sound = path.read_bytes()
+    for at in generator.sample(in_use(sound), FLIPS // 7):
+        remove(path)
+        (folder / "commits").unlink(missing_ok=True)
+        path.write_bytes(flipped(sound, at, generator.randrange(8)))
+        try:
+            JOURNALS[role](folder).close()
+        except ConvoyError as error:
+            refusals.append(str(error))
+    assert refusals and all("damaged" in text for text in refusals)
 
 
 def test_the_migration_keeps_decisions_and_marks_what_may_have_left(tmp_path):

@@ -1,6 +1,5 @@
 """Where a run's files lie at the Director, and which of them may go."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,11 +10,15 @@ from convoyfl.director.journal import DamagedRun, Journal
 from convoyfl.errors import Unreachable
 from convoyfl.jobs import site_folder
 from convoyfl.messages import ENDED, Blob, files_of, new_hash
-from convoyfl.store.blobs import FIRST_FILES, BlobFolder, discard, remove_if_empty, storage_errors
+from convoyfl.store.blobs import (
+    FIRST_FILES,
+    BlobFolder,
+    discard,
+    remove_if_empty,
+    storage_errors,
+    sweep_runs,
+)
 from convoyfl.store.folder import sync
-from convoyfl.text import listing
-
-log = logging.getLogger("convoyfl")
 
 _ABANDONED_AFTER = 3600
 
@@ -118,10 +121,7 @@ class RunFiles:
         self._folders.pop(run, None)
 
     def sweep_at_start(self, journal: Journal) -> None:
-        """Remove only what the journal knows to be over, as it may be older than the files."""
-        discard(self.root / "uploads", *self.root.glob("discarded-*"))
-        unknown = []
-        for run in sorted(path.name for path in self.root.glob("runs/*")):
+        def sweep(run: str) -> bool:
             if state := journal.run(run):
                 discard(*self.root.glob(f"runs/{run}/discarded-*"))
                 if state.status != "completed":
@@ -130,12 +130,9 @@ class RunFiles:
                 self.tidy(state)
             elif journal.was_deleted(run):
                 self.delete(run)
-            elif run.startswith("discarded-"):
-                discard(self.root / "runs" / run)
             else:
-                unknown.append(run)
-        if unknown:
-            log.warning(
-                f"The journal does not know {listing(unknown)} in {self.root / 'runs'}, so that "
-                "is left alone. Remove it yourself if it is not needed."
-            )
+                return False
+            return True
+
+        discard(self.root / "uploads")
+        sweep_runs(self.root, sweep)

@@ -1,15 +1,11 @@
 """Where a run's files lie at a site, and which of them may go."""
 
-import logging
 from contextlib import suppress
 from pathlib import Path
 
 from convoyfl import limits
 from convoyfl.core.holding import Holding
-from convoyfl.store.blobs import FIRST_FILES, BlobFolder, discard, remove_if_empty
-from convoyfl.text import listing
-
-log = logging.getLogger("convoyfl")
+from convoyfl.store.blobs import FIRST_FILES, BlobFolder, discard, remove_if_empty, sweep_runs
 
 _OUTPUT_BYTES = 16 * limits.MIB
 
@@ -71,23 +67,15 @@ class SiteFiles:
         discard(self._root / "runs" / run, self.work(run))
 
     def sweep_at_start(self, holdings: list[Holding]) -> None:
-        """Remove only what the journal knows to be over, as it may be older than the files."""
-        discard(*self._root.glob("discarded-*"))
         by_run = {holding.run: holding for holding in holdings}
-        unknown = []
-        for run in sorted(path.name for path in self._root.glob("runs/*")):
+
+        def sweep(run: str) -> bool:
             holding = by_run.get(run)
-            if run.startswith("discarded-"):
-                discard(self._root / "runs" / run)
-            elif holding is None:
-                unknown.append(run)
-            elif holding.is_deleted and holding.settled:  # and the command was interrupted
+            if holding and holding.is_deleted and holding.settled:  # the command was interrupted
                 self.delete(run)
-            else:
+            elif holding:
                 self.blobs(run).sweep_at_start(holding.files())
                 self.tidy(holding)
-        if unknown:
-            log.warning(
-                f"The journal does not know {listing(unknown)} in {self._root / 'runs'}, so that "
-                "is left alone. Remove it yourself if it is not needed."
-            )
+            return holding is not None
+
+        sweep_runs(self._root, sweep)

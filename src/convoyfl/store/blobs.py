@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,7 +14,7 @@ from convoyfl.disk import DAMAGED, cause_and_cure
 from convoyfl.errors import StorageError
 from convoyfl.messages import DIGEST, Blob
 from convoyfl.store.folder import sync
-from convoyfl.text import size
+from convoyfl.text import listing, size
 
 _HEADROOM = 16 * limits.MIB  # left free for the journal
 FIRST_FILES = "first-files"  # a worker's note on its data, beside its folder of blobs
@@ -160,6 +161,25 @@ def discard(*paths: Path) -> None:
             doomed.append(path)
     if doomed:
         background.start(loop.run_in_executor(None, _remove, doomed))
+
+
+def sweep_runs(folder: Path, sweep: Callable[[str], bool]) -> None:
+    """Go through a node's runs at its start. `sweep` returns whether the journal knows the run.
+
+    One that it does not know is left alone, since the journal may be older than the files.
+    """
+    discard(*folder.glob("discarded-*"))
+    unknown = []
+    for path in sorted(folder.glob("runs/*")):
+        if path.name.startswith("discarded-"):
+            discard(path)
+        elif not sweep(path.name):
+            unknown.append(path.name)
+    if unknown:
+        logging.getLogger("convoyfl").warning(
+            f"The journal does not know {listing(unknown)} in {folder / 'runs'}, so that is left "
+            "alone. Remove it yourself if it is not needed."
+        )
 
 
 def remove_if_empty(*folders: Path) -> None:

@@ -119,11 +119,11 @@ class Database:
             self._connection.execute(f"ALTER TABLE {name} RENAME TO old_{name}")
         self._head = self._new_head()
         self._add_tables(self._head)
-        for row in self.query("SELECT time, who, action, detail FROM old_audit ORDER BY rowid"):
-            self.append(AUDIT, Audited(*row))
         try:
+            for row in self.query("SELECT * FROM old_audit ORDER BY rowid"):
+                self.append(AUDIT, Audited(*row))
             self.copy_format_1()
-        except (DecodeError, ValueError, TypeError) as error:
+        except (DecodeError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise sqlite.damaged(self.path, f"a row cannot be read ({error})") from None
         for name in old:
             self._connection.execute(f"DROP TABLE old_{name}")
