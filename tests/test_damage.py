@@ -360,12 +360,14 @@ def test_a_site_that_was_away_hears_of_a_deletion_after_the_directors_restart(
     error = failure_of(federation, Scripted(tmp_path, {"aggregator:2": "raise"}, size=MODEL))
     run = federation.runtime().attach(error.run_id)
     envoy.stop()
-    (envoy.folder / "runs" / run.id / "first-files").touch()
+    first_files = envoy.folder / "runs" / run.id / "first-files"
+    first_files.touch()
+    assert blobs(envoy, run)
     convoy("delete", run.id, "--identity", federation.identity)
     federation.director.kill()
     federation.director.start()
     envoy.start()
-    until(lambda: not paths_under(envoy.folder / "runs" / run.id, "[0-9a-f]*"))
+    until(lambda: not (blobs(envoy, run) or first_files.exists()))
 
 
 # Migration
