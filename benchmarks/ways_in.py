@@ -1,7 +1,6 @@
 """The time of everything else that users call."""
 
 import io
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -20,9 +19,8 @@ from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
-from convoyfl.core.state import RunState
-from convoyfl.messages import encode
-from convoyfl.reports import RunInfo
+from convoyfl.core.past import Recollection
+from convoyfl.director.journal import Journal
 from convoyfl.testing import Federation
 
 
@@ -38,16 +36,12 @@ def python(*words):
 
 def multiply_runs(folder, run, copies):
     """Copies of a real run's row, since 10,000 real runs would take an hour."""
-    with closing(sqlite3.connect(folder / "journal.sqlite")) as journal, journal:
-        query = "SELECT owner, status, queued, summary, state FROM runs WHERE id = ?"
-        *head, summary, state = journal.execute(query, (run,)).fetchone()
-        parts = (
-            msgspec.msgpack.decode(summary, type=RunInfo),
-            msgspec.msgpack.decode(state, type=RunState),
-        )
+    with closing(Journal(folder)) as journal, journal.transaction():
+        state, summary = journal.run(run), journal.summaries(None)[run]
         for name in (f"copy-{index}" for index in range(copies)):
-            rows = (encode(msgspec.structs.replace(part, id=name)) for part in parts)
-            journal.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?)", (name, *head, *rows))
+            copy = msgspec.structs.replace(state, id=name)
+            journal.add_run(copy, None)
+            journal.save_run(copy, msgspec.structs.replace(summary, id=name), Recollection())
 
 
 def commands():

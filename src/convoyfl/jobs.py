@@ -58,6 +58,7 @@ class Cursor(Struct, frozen=True):
     filter: Filter = Filter()
     withheld: list[str] = []
     require: list[str] | str | None = None
+    made_by: str = ""  # the step that fanned out, in which a resume looks for a new `require=`
 
 
 class SiteInput(Struct, array_like=True):
@@ -93,6 +94,7 @@ class FanOut(Struct):
     sites: list[str]
     required: list[str]
     state: Packed
+    awaits_all: bool = False  # with no `require=`: the join goes by position
 
 
 class StepDone(Struct, tag=True):

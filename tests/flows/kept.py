@@ -5,14 +5,13 @@ must give something else each time, or losing its state would go unseen.
 """
 
 import array
+import bz2
 import collections
 import contextvars
 import csv
 import dataclasses
 import enum
 import functools
-import bz2
-import zlib
 import hashlib
 import io
 import itertools
@@ -26,6 +25,7 @@ import time
 import types
 import uuid
 import weakref
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar

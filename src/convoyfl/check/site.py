@@ -30,7 +30,7 @@ from convoyfl.transport.connection import connect
 from convoyfl.transport.identity import Identity, split_address
 
 _PATIENCE = 10.0
-_CLOCK_OFF = 60.0  # from here on, logs are hard to match; certificates bear a day
+_CLOCK_OFF = 60.0  # from here on, logs are hard to match
 _LITTLE_ROOM, _NO_ROOM = 1e9, 32e6
 
 
@@ -114,7 +114,7 @@ def check_clock(offset: float) -> Finding:
         "clock",
         "warning",
         f"It is {duration(abs(offset))} {'ahead of' if offset > 0 else 'behind'} the Director's. "
-        "Turn on time synchronisation: a clock that is a day behind refuses new certificates.",
+        "Turn on time synchronisation, or its logs will be hard to match with the others.",
     )
 
 

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from convoyfl.core import quorum
 from convoyfl.core.scribe import Scribe
 from convoyfl.core.state import Part, Round
-from convoyfl.core.unstated import Unstated
 from convoyfl.errors import Failure
 from convoyfl.jobs import FanOut
 from convoyfl.messages import TaskId, TaskResult
@@ -41,8 +40,8 @@ class Rounds:
         task = TaskId(state.id, state.generation, number, 1)
         parts = {site: Part(task) for site in fan_out.sites}
         state.round = Round(number, fan_out.required, fan_out.state, parts)
-        if unstated := Unstated.of(state.cursor):
-            state.round.awaits_all = unstated.awaits_all or state.cursor.step in state.refused_joins
+        if state.cursor.require is None:
+            state.round.awaits_all = fan_out.awaits_all or state.cursor.step in state.refused_joins
         resting = [
             site
             for site in parts

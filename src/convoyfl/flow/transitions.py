@@ -108,7 +108,7 @@ class ActiveStep:
             self.cursor = Cursor(target)
         else:
             self._removed = {}
-            self.cursor = Cursor(target, foreach, rule, names, require)
+            self.cursor = Cursor(target, foreach, rule, names, require, self.name)
 
     def _target(self, step: Any) -> str:
         if getattr(step, "__self__", None) is not self.flow:

@@ -15,7 +15,13 @@ import xxhash
 
 from convoyfl.codec.code import functions_in, nested_code
 from convoyfl.recovery import memory, paths
-from convoyfl.recovery.fingerprints import Fingerprints, is_address, is_clock_reading, of_area, steady
+from convoyfl.recovery.fingerprints import (
+    Fingerprints,
+    is_address,
+    is_clock_reading,
+    of_area,
+    steady,
+)
 from convoyfl.recovery.kinds import Kinds, code, containers, files, handles, objects
 from convoyfl.recovery.kinds.arrays import OverMemory
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Namespace, Unsavable, pairs

@@ -10,7 +10,7 @@ from convoyfl.codec.guard import is_data_set
 from convoyfl.recovery import memory, paths
 from convoyfl.recovery.fingerprints import is_address
 from convoyfl.recovery.first_build import PRIVATE, Area, FirstBuild, Node
-from convoyfl.recovery.kinds import code, files
+from convoyfl.recovery.kinds import code
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs
 from convoyfl.recovery.memory import Buffer, Span
 from convoyfl.recovery.script import ADDRESS, FILL, MAKE, MEMORY, Script

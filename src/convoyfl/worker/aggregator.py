@@ -1,15 +1,13 @@
 """The Aggregator: decode the results, run one step, encode the checkpoint and the broadcast."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
 from convoyfl.codec.decoder import attribute_names
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused, leaving_out
-from convoyfl.core.unstated import Unstated
 from convoyfl.flow.joins import advice, fan_outs, verdict
 from convoyfl.flow.joins.reading import Attendance
 from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
@@ -25,18 +23,11 @@ from convoyfl.jobs import (
     StepDone,
     site_folder,
 )
-from convoyfl.messages import OwnState, Packed
+from convoyfl.messages import Packed
 from convoyfl.text import bounded, listing, nearest
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import BadInput
 from convoyfl.worker.role import Role
-
-
-class _JoinRefused(Failed, tag="Failed"):
-    """A `Failed` to the supervisor, with the fields that the worker's loop expects of any reply."""
-
-    own: None = None
-    notices: list[str] = []  # noqa: RUF012
 
 
 class AggregatorRole(Role):
@@ -50,7 +41,7 @@ class AggregatorRole(Role):
             lambda step: verdict.leads_to_positional_join(self._class, step)
         )
 
-    def advance(self, job: Advance) -> StepDone:
+    def advance(self, job: Advance) -> StepDone | Failed:
         side, step = self._side, None
         if job.initial:
             vars(self._flow).update(self._load(job.initial))
@@ -65,8 +56,7 @@ class AggregatorRole(Role):
                 step = agreed_join({each.site: each.join for each in job.inputs})
                 if job.absent and (reason := self._objection(job, step)):
                     text = bounded(self._setup.experiment.bundle.with_cells(reason))
-                    refusal = _JoinRefused("exception", step, text, needs_absent_sites=True)
-                    return cast(StepDone, refusal)
+                    return Failed("exception", step, text, needs_absent_sites=True)
                 states = [(each.state, self._folder_of(each.site)) for each in job.inputs]
                 with self._shelf.checking_ahead(states):
                     inputs = Inputs(map(self._input, job.inputs), job.absent)
@@ -74,24 +64,19 @@ class AggregatorRole(Role):
             cursor, sites = side.step(step, inputs)
             del inputs
         self._pulse.finish()
-        cursor = self._noted(cursor, step) if sites else cursor
-        fan_out = self._fan_out(cursor, sites) if sites else None
+        fan_out = self._fan_out(cursor, sites, is_new=step is not None) if sites else None
         checkpoint, left_out = self._checkpoint()
         own = self._own.save(vars(self._flow), side.hidden)
         return StepDone(step, cursor, checkpoint, left_out, own, fan_out, side.take_metrics())
 
-    def news(self, own: OwnState | None) -> Iterator[str]:
-        return super().news(own) if own else iter(())
-
     def _objection(self, job: Advance, join: str) -> str | None:
         """Why the join must not run without the absent sites, where the flow has not said."""
-        unstated = Unstated.of(job.cursor)
-        if unstated is None:
+        if job.cursor.require is not None:
             return None
         site_step = job.cursor.step or ""
         private = self._side.private
         calls = fan_outs.calls_leading_to(self._flow, private, site_step)
-        added = fan_outs.stated_by(calls, unstated.step)
+        added = fan_outs.stated_by(calls, job.cursor.made_by)
         if added is not None:
             lacking = [site for site in job.absent if added == "all" or site in added]
             return f"The fan-out requires {listing(lacking)}." if lacking else None
@@ -99,14 +84,6 @@ class AggregatorRole(Role):
         attendance = Attendance(self._runtime.collaborators, asked, job.absent)
         doubt = verdict.doubt_about(self._flow, private, site_step, join, attendance)
         return advice.in_an_absence(join, doubt, job.absent, calls) if doubt else None
-
-    def _noted(self, cursor: Cursor, step: str | None) -> Cursor:
-        """A fan-out's cursor, with a note if it has no `require=`. `step` is None on a resume."""
-        unstated = Unstated.of(cursor)
-        if unstated is None:
-            return cursor
-        awaits_all = step is not None and self._is_positional(cursor.step)
-        return replace(cursor, require=Unstated(step or unstated.step, awaits_all).note)
 
     def _merged(self, updates: list[Packed]) -> dict[str, Any]:
         """One that later ones wholly replace is not loaded, since it may be what failed to."""
@@ -135,11 +112,13 @@ class AggregatorRole(Role):
         attributes.update(updates)
         return replace(cursor, withheld=cursor.withheld + filtered_out(added, cursor.filter))
 
-    def _fan_out(self, cursor: Cursor, sites: list[str]) -> FanOut:
+    def _fan_out(self, cursor: Cursor, sites: list[str], is_new: bool) -> FanOut:
+        """One that a resume hands over again may have gained a `require=`, so its join decides."""
         self._guard.protect(self._side.private)
-        named = cursor.require if isinstance(cursor.require, list) else []
-        required = sites if cursor.require == "all" else named
-        return FanOut(sites, required, self._pack(self._side.broadcast(cursor), self._guard))
+        required = sites if cursor.require == "all" else list(cursor.require or [])
+        awaits_all = is_new and cursor.require is None and self._is_positional(cursor.step)
+        state = self._pack(self._side.broadcast(cursor), self._guard)
+        return FanOut(sites, required, state, awaits_all)
 
     def _checkpoint(self) -> tuple[Packed, list[str]]:
         """The last known state. An underscore attribute that cannot travel stays at this node."""

@@ -56,12 +56,14 @@ def serve(channel_descriptor: int, pulse_descriptor: int, stack_descriptor: int)
         role = (CollaboratorRole if setup.site else AggregatorRole)(setup, pulse)
         channel.send(Ready(role.notices()))
         while job := channel.receive():
+            reply: Reply
             if isinstance(role, AggregatorRole) and isinstance(job, Advance):
-                reply: jobs.StepDone | jobs.TaskDone = role.advance(job)
+                reply = role.advance(job)
             elif isinstance(role, CollaboratorRole) and isinstance(job, jobs.Work):
                 reply = role.work(job)
             pulse.enter(None)
-            reply.notices = list(role.news(reply.own))
+            if isinstance(reply, jobs.StepDone | jobs.TaskDone):
+                reply.notices = list(role.news(reply.own))
             channel.send(reply)
     except BaseException as error:
         channel.send(failure_from(error, setup, pulse.step))
