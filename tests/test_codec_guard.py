@@ -1,12 +1,15 @@
 """What may not leave a node: forbidden types, private objects and the rest of a sliced array."""
 
 import argparse
+import copy
 import zlib
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsRegressor
 
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard, UnknownType
@@ -87,7 +90,60 @@ def test_a_private_object_cannot_leave_under_another_name(guarded):
             Refused, match=rf"^self\.x.* private attribute self\.{source}.*hand on a copy"
         ):
             guarded(value, private)
-    guarded([rows.clone(), rows[0], frame.mean(), private["shape"], private["device"]], private)
+    guarded([rows.clone(), frame.mean(), private["shape"], private["device"]], private)
+
+
+VIEWS = {
+    "slice": lambda p: p["rows"][:80],
+    "column": lambda p: p["rows"][:, 1],
+    "reversed": lambda p: p["rows"][::-1].T,
+    "tensor over it": lambda p: torch.from_numpy(p["rows"]),
+    "frame over it": lambda p: pd.DataFrame(p["rows"], copy=False),
+    "masked": lambda p: np.ma.masked_array(p["rows"][3:]),
+    "tensor slice": lambda p: p["tensor"][2:4],
+    "detached": lambda p: p["tensor"].detach(),
+    "array over it": lambda p: p["tensor"].numpy(),
+    "data set's row": lambda p: p["loader"].dataset[3],
+    "frame's head": lambda p: p["frame"].iloc[:2],
+    "frame's column": lambda p: p["frame"]["age"],
+    "frame's dates": lambda p: p["frame"]["seen"][1:],
+    "frame's values": lambda p: p["frame"]["age"].to_numpy(),
+    "estimator's rows": lambda p: p["neighbours"]._fit_X[:2],
+    "buffer of a model": lambda p: torch.nn.ParameterList([torch.nn.Parameter(p["tensor"][:2])]),
+}
+
+
+@pytest.fixture
+def private():
+    rows = torch.utils.data.TensorDataset(torch.ones(9, 2))
+    return {
+        "rows": np.ones((100, 2)),
+        "tensor": torch.ones(9, 2),
+        "loader": torch.utils.data.DataLoader(rows),
+        "frame": pd.DataFrame({"age": [1.0, 2, 3], "seen": pd.date_range("2020", periods=3)}),
+        "neighbours": KNeighborsRegressor(1).fit(np.eye(3), [1, 2, 3]),
+        "linear": Ridge().fit(np.eye(3), np.eye(3)),
+        "model": torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)),
+    }
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_of_private_data_is_refused_and_its_copy_is_not(guarded, private, view):
+    with pytest.raises(Refused, match=r"^self\.x.* (view of the|is the) private attribute self\."):
+        guarded([VIEWS[view](private)], private)
+    guarded(copy.deepcopy(VIEWS[view](private)), private)
+
+
+def test_a_private_models_weights_may_go(guarded, private):
+    weights = private["model"].state_dict()
+    private["best"] = private["model"].state_dict()
+    guarded([weights, [each.numpy() for each in weights.values()]], private)
+    guarded([private["linear"].coef_[0], private["frame"]["age"] * 2], private)
+
+
+def test_a_shared_model_may_go_though_the_site_keeps_a_view_of_its_weights(guarded):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    guarded(model, {"last": model.state_dict()})
 
 
 def test_a_private_optimizer_may_train_a_shared_model_but_keeps_its_own_state(guarded):

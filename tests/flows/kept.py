@@ -200,6 +200,11 @@ def time_of_loading():
     return {"at": time.time()}
 
 
+@thing(lambda kept: (kept["owner_pid"] == os.getpid(), counted(kept)))
+def id_of_the_process():
+    return {"owner_pid": os.getpid()}
+
+
 @thing(lambda variable: (variable.set(variable.get(0) + 1), variable.get())[1], built_only=True)
 def context_variable():
     return contextvars.ContextVar("n")
@@ -262,10 +267,10 @@ named("enumerated yield", lambda: enumerate(n for n in range(9)), next, into=LOU
 
 # Chance
 
-named("Random", lambda: random.Random(1), lambda r: (r.random(), r.gauss()))
+named("Random", lambda: random.Random(2), lambda r: (r.random(), r.gauss()))
 named("default_rng", lambda: np.random.default_rng(1), lambda r: r.random())
 named("RandomState", lambda: np.random.RandomState(1), lambda r: r.standard_normal())
-named("spawning generator", lambda: np.random.default_rng(1), lambda r: r.spawn(1)[0].random())
+named("spawning generator", lambda: np.random.default_rng(3), lambda r: r.spawn(1)[0].random())
 named("seed sequence", lambda: np.random.SeedSequence(1), lambda s: int(s.spawn(1)[0].pool[0]))
 named("torch generator", lambda: torch.Generator(), lambda g: torch.rand(1, generator=g).item())
 named("random.random", lambda: random.random, lambda draw: draw())
@@ -383,6 +388,18 @@ def hooked(model):
 def parametrized(model):
     torch.nn.utils.parametrizations.spectral_norm(model[0])
     return model
+
+
+def stepped(kept):
+    kept[0].step()
+    return len(kept[1])
+
+
+@thing(stepped)
+def optimizer_with_a_hook():
+    optimizer, calls = torch.optim.Rprop([torch.nn.Parameter(torch.ones(1))]), []
+    optimizer.register_step_post_hook(lambda *given: calls.append(1))
+    return optimizer, calls
 
 
 named("training", lambda: training(), epoch)

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
+from convoyfl.recovery.fingerprints import is_process_id
 from convoyfl.recovery.kinds import code
 
 Values = dict[tuple[str, str, str], Any]  # by module, class or "", and name
@@ -18,7 +19,7 @@ _LONGEST = 1000
 
 
 def computed_in(modules: list[ModuleType]) -> Values:
-    """Less those that lead into the worker's temporary folder, as `__file__` does."""
+    """Less those that belong to this worker, as its id and the folder of `__file__` do."""
     scratch = os.environ.get("TMPDIR", "\0")
     return {
         (module.__name__, owner, name): value
@@ -28,6 +29,7 @@ def computed_in(modules: list[ModuleType]) -> Values:
         and type(value).__module__.partition(".")[0] in ("builtins", "datetime", "pathlib")
         and len(text := str(value) if not isinstance(value, int) else f"{value:x}") < _LONGEST
         and scratch not in text
+        and not is_process_id(name, value)
     }
 
 

@@ -1,8 +1,8 @@
 """Sums up a build, root by root, so that another process can tell whether it built the same.
 
 Some values differ between any two processes and say nothing about the data: addresses, readings
-of a clock, the worker's temporary folder, and the names that libraries make of those. They are
-left out. Clock readings are then saved and put back, and addresses follow their objects.
+of a clock, the worker's id and its temporary folder, and the names that libraries make of those.
+They are left out. Clock readings are then saved and put back, and ids follow their objects.
 """
 
 import marshal
@@ -24,6 +24,7 @@ _LOWEST_ADDRESS, _HIGHEST_ADDRESS = _AN_ADDRESS // 2, _AN_ADDRESS * 2
 
 _STARTED, _STARTED_MONOTONIC = time.time() - 1, time.monotonic() - 1
 _NAMES_A_TIME = re.compile(r"time|start|began|clock|stamp|since|last|created|_at$|^_?(t0|tic)$")
+_NAMES_A_PROCESS = re.compile(r"pid|process|owner", re.IGNORECASE)
 _MADE_UP = re.compile(
     r"(?<!\d)\d{14,15}(?!\d)|0x[0-9a-f]{9,12}"  # addresses
     r"|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # UUIDs
@@ -34,6 +35,11 @@ _MADE_UP = re.compile(
 def is_address(value: object) -> bool:
     """Whether it could be what `id` returned."""
     return type(value) is int and _LOWEST_ADDRESS < value < _HIGHEST_ADDRESS and not value % 8
+
+
+def is_process_id(name: object, value: object) -> bool:
+    """Code keeps one to notice a fork, as Transformers' collators do before they reseed."""
+    return type(value) is int and value == os.getpid() and bool(_NAMES_A_PROCESS.search(str(name)))
 
 
 def is_clock_reading(name: object, value: Any) -> bool:

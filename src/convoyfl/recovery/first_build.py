@@ -19,6 +19,7 @@ from convoyfl.recovery.fingerprints import (
     Fingerprints,
     is_address,
     is_clock_reading,
+    is_process_id,
     of_area,
     steady,
 )
@@ -195,7 +196,7 @@ class FirstBuild:
                 for label, item in zip(kind.labels(value, held), held, strict=True)
             ]
         if isinstance(kind, Namespace):
-            self._leave_out_clock_readings(node, tokens)
+            self._leave_out_unsteady(node, tokens)
         self._add_fingerprint(node, own, tokens)
 
     def _token(
@@ -231,12 +232,14 @@ class FirstBuild:
             tokens.append(kind.fingerprint(item) if kind else item)
         return sorted(steady(node, tokens), key=repr)
 
-    def _leave_out_clock_readings(self, node: Node, tokens: list[Any]) -> None:
+    def _leave_out_unsteady(self, node: Node, tokens: list[Any]) -> None:
         keys = []
         for at, (key, item) in enumerate(pairs(node.held), len(tokens) // 2):
             if is_clock_reading(key, item):
                 tokens[at] = None
                 keys.append(key)
+            elif is_process_id(key, item):
+                tokens[at] = None
         if keys:
             self.unsteady.append((node, keys))
 

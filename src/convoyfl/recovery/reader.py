@@ -1,5 +1,6 @@
 """Carries out a `Script`: on a fresh first build to restart, or on nothing to export."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from convoyfl.recovery import memory
 from convoyfl.recovery.first_build import Area, Node
 from convoyfl.recovery.kinds import code, containers
 from convoyfl.recovery.kinds.base import Kind, Namespace, pairs
-from convoyfl.recovery.script import MAKE, MEMORY, Script
+from convoyfl.recovery.script import ADDRESS, MAKE, PROCESS, Script
 
 
 class Misfit(Exception):
@@ -140,7 +141,9 @@ class Reader:
     def _part(self, part: tuple[Any, ...]) -> Any:
         if len(part) == 1:
             return self._objects[part[0]]
-        if part[0] != MEMORY:
+        if part[0] == PROCESS:
+            return os.getpid()
+        if part[0] == ADDRESS:
             return id(self._objects[part[1]])
         number, offset, size = self._script.places[part[1]]
         region = self._region(number)

@@ -13,12 +13,13 @@ A part of the arguments or filling is an atom, or a tuple:
     (number,)           an object
     (MEMORY, index)     bytes, by their place in `Script.places`
     (ADDRESS, number)   the `id` of an object
+    (PROCESS, None)     the id of the process
 """
 
 from typing import Any, NamedTuple
 
 MAKE, FILL = 0, 1
-MEMORY, ADDRESS = "m", "a"
+MEMORY, ADDRESS, PROCESS = "m", "a", "p"
 
 
 class Script(NamedTuple):

@@ -1,5 +1,6 @@
 """Writes the `Script` that turns a fresh first build into this process's present state."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -8,12 +9,12 @@ from typing import Any, NamedTuple
 from convoyfl.codec.buffers import IN_SKELETON, Packer
 from convoyfl.codec.guard import is_data_set
 from convoyfl.recovery import memory, paths
-from convoyfl.recovery.fingerprints import is_address
+from convoyfl.recovery.fingerprints import is_address, is_process_id
 from convoyfl.recovery.first_build import PRIVATE, Area, FirstBuild, Node
 from convoyfl.recovery.kinds import code
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs
 from convoyfl.recovery.memory import Buffer, Span
-from convoyfl.recovery.script import ADDRESS, FILL, MAKE, MEMORY, Script
+from convoyfl.recovery.script import ADDRESS, FILL, MAKE, MEMORY, PROCESS, Script
 
 FLOW = "<flow>"  # the start of the roots that are attributes of the node's copy of the flow
 
@@ -49,6 +50,7 @@ class Writer:
         self.classes: set[type] = set()  # of the private attributes' objects
         self._build = build
         self._spell = spell
+        self._pid = os.getpid()
         self._instructions: list[tuple[Any, ...]] = []
         self._objects: list[Any] = []  # by number; also keeps their ids from being reused
         self._numbers: dict[int, int] = {}
@@ -230,6 +232,10 @@ class Writer:
 
     def _add_fill(self, fill: _Fill, parts: list[Any]) -> None:
         node, how = fill.node, None
+        if isinstance(fill.kind, Namespace) and self._pid in parts:
+            for at, (key, item) in enumerate(pairs(fill.filling), len(parts) // 2):
+                if is_process_id(key, item):
+                    parts[at] = PROCESS, None
         if node and node.is_changed:
             is_namespace = isinstance(fill.kind, Namespace)
             keys = [key for key, _ in pairs(fill.filling)] if is_namespace else []

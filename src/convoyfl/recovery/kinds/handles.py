@@ -274,7 +274,8 @@ class Database(Kind):
         except sqlite3.ProgrammingError:
             return None
         has_temporary = self._ask(value, "SELECT 1 FROM sqlite_temp_master LIMIT 1")
-        return [file for _, name, file in rows if name != "temp" or has_temporary]
+        files = (file for _, name, file in rows if name != "temp" or has_temporary)
+        return [file if os.path.isabs(file) else "" for file in files]  # `deserialize` names it x
 
     @staticmethod
     def _ask(value: Any, query: str) -> list[Any]:

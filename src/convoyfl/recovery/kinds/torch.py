@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from convoyfl.codec.walk import has_base
+from convoyfl.codec.walk import has_base, is_optimizer_type
 from convoyfl.recovery.kinds import objects
 from convoyfl.recovery.kinds.arrays import OverMemory
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Unsavable, advanced_iterator
@@ -113,6 +113,22 @@ class KeptLoss(Tensor):
         from convoyfl.codec.local_tensors import make_kept_loss
 
         return make_kept_loss(*arguments)
+
+
+class Optimizer(objects.Instance):
+    """A constructor wraps its class's `step` in what calls the hooks, and none may have run yet."""
+
+    name = "torch optimizer"
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        return [type(value), getattr(type(value).step, "hooked", False)]
+
+    def make(self, *arguments: Any) -> Any:
+        kind, calls_hooks = arguments
+        optimizer = super().make(kind)
+        if calls_hooks:
+            optimizer._patch_step_function()
+        return optimizer
 
 
 class Scripted(Kind):
@@ -240,6 +256,8 @@ def choose_for_tensor(value: Any) -> Kind:
 
 
 def kind_for(kind: type) -> Kind | None:
+    if is_optimizer_type(kind):
+        return OPTIMIZER
     if has_base(kind, "torch.ScriptModule"):
         return SCRIPTED
     workers = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
@@ -251,5 +269,6 @@ def kind_for(kind: type) -> Kind | None:
 TENSOR = Tensor()
 LIVE_TENSOR = LiveTensor()
 KEPT_LOSS = KeptLoss()
+OPTIMIZER = Optimizer()
 SCRIPTED = Scripted()
 LOADER_WORKERS = LoaderWorkers()

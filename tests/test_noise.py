@@ -1,0 +1,69 @@
+"""Random numbers behind a result that has left a site are never drawn for another result."""
+
+import pytest
+from flows.noisy import Late, Releasing, secrets
+from support import convoy, convoy_json, failure_of, start, until
+
+from convoyfl import Collaborator, ExperimentFailed, Policy
+
+
+@pytest.fixture(scope="module")
+def sites():
+    return [Collaborator(name, secrets) for name in "ab"]
+
+
+def all_differ(lines):
+    draws = [draw for line in lines for draw in line]
+    return len(set(draws)) == len(draws)
+
+
+@pytest.mark.parametrize("slip", [1, 2])
+def test_another_task_draws_anew_and_the_same_task_repeats(new_federation, sites, tmp_path, slip):
+    federation, flow = new_federation(sites), Releasing(tmp_path, slip)
+    run = failure_of(federation, flow).run_id
+    for scale in (2.0, 3.0, 2.0, 1.0):
+        with pytest.raises(ExperimentFailed):
+            flow.run(resume=run, update={"scale": scale})
+        federation.envoys["a"].kill()
+        federation.envoys["a"].start()
+    (tmp_path / "mended").touch()
+    flow.run(resume=run, redo=True)
+    *before, first, doubled, tripled, doubled_again, as_at_first, redone = flow.noise("a")[
+        : slip + 5
+    ]
+    assert all_differ([*before, first, doubled, tripled])
+    assert doubled_again == doubled and as_at_first == redone == first
+
+
+def test_a_result_that_came_too_late_does_not_lend_its_noise_to_the_next_round(
+    new_federation, sites, tmp_path
+):
+    federation, flow = new_federation(sites, faulty_links=True), Late(tmp_path)
+    run, late = start(federation, flow, policy=Policy(lost_after=60)), federation.envoys["a"]
+    until((tmp_path / "began-a").exists)
+    late.cut()
+    (tmp_path / "go").touch()
+    until(lambda: convoy_json("envoy", "status", late.folder)["runs"][0]["results_sent"])
+    run.skip("a")
+    until(lambda: run.round == 1)
+    late.restore()
+    (tmp_path / "back").touch()
+    run.wait(60)
+    assert len(flow.noise("a")) == 2 and all_differ(flow.noise("a"))
+
+
+def test_changed_data_stops_a_site_until_it_is_accepted_and_then_gets_new_noise(
+    new_federation, tmp_path
+):
+    (tmp_path / "secret").write_text("42")
+    federation = new_federation([Collaborator("a", secrets, path=str(tmp_path / "secret"))])
+    run = failure_of(federation, flow := Releasing(tmp_path, slip=2)).run_id
+    (tmp_path / "secret").write_text("1000")
+    (tmp_path / "mended").touch()
+    with pytest.raises(ExperimentFailed, match=rf"self\.secret.*envoy accept DIR {run}") as caught:
+        flow.run(resume=run, redo=True)
+    assert (caught.value.origin, caught.value.kind) == ("a", "storage")
+    convoy("envoy", "accept", federation.envoys["a"].folder, run)
+    flow.run(resume=run)
+    assert flow.last == pytest.approx([1000] * 4, abs=10)
+    assert len(flow.noise("a")) == 3 and all_differ(flow.noise("a"))
