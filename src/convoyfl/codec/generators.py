@@ -3,6 +3,7 @@
 import random
 import struct
 import sys
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ import numpy as np
 _WORDS = struct.Struct("625I")  # of Python's generator, with its position
 
 
-def capture() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    states: dict[str, Any] = {"python": [version, _WORDS.pack(*words), gauss]}
-    if "numpy.random" in sys.modules:
+def capture(which: Container[str] = ("python", "numpy", "torch")) -> dict[str, Any]:
+    states: dict[str, Any] = {}
+    if "python" in which:
+        version, words, gauss = random.getstate()
+        states["python"] = [version, _WORDS.pack(*words), gauss]
+    if "numpy" in which and "numpy.random" in sys.modules:
         states["numpy"] = np.random.get_state(legacy=False)
-    if torch := sys.modules.get("torch"):
+    if "torch" in which and (torch := sys.modules.get("torch")):
         states["torch"] = torch.get_rng_state().numpy()
         if torch.cuda.is_initialized():  # asking sooner would claim a GPU
             states["cuda"] = [state.numpy() for state in torch.cuda.get_rng_state_all()]

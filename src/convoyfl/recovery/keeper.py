@@ -23,7 +23,7 @@ from convoyfl.recovery.imports import ImportWatch
 from convoyfl.recovery.kinds import Kinds
 from convoyfl.recovery.modules import OwnModules
 from convoyfl.recovery.outputs import Outputs
-from convoyfl.recovery.process import ProcessState
+from convoyfl.recovery.process import ProcessState, SharedGenerators
 from convoyfl.recovery.reader import Misfit, Reader
 from convoyfl.recovery.record import Origin, Progress, Record
 from convoyfl.recovery.writer import FLOW, Problem, Writer
@@ -79,10 +79,12 @@ class OwnStateKeeper:
         self._outputs = Outputs(terms.folder, self._origin.built_files, sizes)
         self._watch = ImportWatch(self._is_watched, self._around_import)
         rebuilding.start_recording()
+        self._chance.seed_process()
+        shared = SharedGenerators()
         with self._outputs.shielded():
             older = self._build_first(load, saved if stored is None else None)
         self._origin.built_files = self._outputs.built
-        self._process = ProcessState(self._modules.is_own)
+        self._process = ProcessState(self._modules.is_own, shared)
         self.build = self._name_build()
         if stored:
             self._restore(stored)
@@ -152,7 +154,6 @@ class OwnStateKeeper:
 
     def _build_first(self, load: Import, older: OwnState | None) -> format1.SavedState | None:
         origin, chance = self._origin, self._chance
-        chance.seed_process()
         self._watch.install()
         with chance.repeating("the imports", from_birth=False):
             self.flow, build_private = load()

@@ -73,10 +73,15 @@ class Region:
     def size(self) -> int:
         return self.end - self.start
 
+    def contains(self, span: Span) -> bool:
+        return self.device == span.device and self.start <= span.start < span.end <= self.end
+
     def storage(self) -> Any:
         """A torch storage that is all of the region, if there is one."""
-        whole = (span for span in self.spans if span.end - span.start == self.size)
-        return next((span.owner for span in whole if span.is_storage), None)
+        for span in self.spans:
+            if span.is_storage and span.end - span.start == self.size:
+                return span.owner
+        return None
 
     def is_intact(self) -> bool:
         """Whether its addresses may still be read: resizing an array in place moves it."""

@@ -1,5 +1,6 @@
 """State that belongs to the process: libraries' own generators, and switches that steps set."""
 
+import ctypes
 import operator
 import os
 import random
@@ -41,6 +42,11 @@ def _write_keras_seeds(state: Any, seeds: list[int]) -> None:
     code.find("keras.src.random.seed_generator", "global_seed_generator")().state.assign(seeds)
 
 
+# Searching these would only cost time: `generators` has what they keep.
+_WITHOUT_GENERATORS = sys.stdlib_module_names | {"convoyfl", "numpy", "torch"}
+
+_TWISTER_BYTES = 625 * 4  # its words, and its position among them
+
 _KERAS = "keras.src.backend.common.global_state"
 _SWITCHES = {
     "folder": _functions("os", "getcwd", "chdir"),
@@ -61,10 +67,34 @@ _SWITCHES = {
 }
 
 
+class SharedGenerators:
+    """Make it when they have been seeded, as every worker of this node seeds them.
+
+    Many flows use only torch's or their own, so Python's and NumPy's are saved only once used.
+    """
+
+    def __init__(self) -> None:
+        self._seeded = generators.capture(("python", "numpy"))
+        self._python = random.getstate()
+        self._numpy = _numpy_words()
+
+    def capture(self) -> dict[str, Any]:
+        used = {
+            "python": random.getstate() != self._python,
+            "numpy": _numpy_words() != self._numpy,
+            "torch": True,
+        }
+        return generators.capture([name for name in used if used[name]])
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        generators.restore(self._seeded | saved)
+
+
 class ProcessState:
     """Make it when the first build is done. Only switches that steps then change are saved."""
 
-    def __init__(self, is_own: Callable[[str], bool]) -> None:
+    def __init__(self, is_own: Callable[[str], bool], shared: SharedGenerators) -> None:
+        self._shared = shared
         self._is_own = is_own
         self._switches = _read_switches()
         self._environment = dict(os.environb)
@@ -75,7 +105,7 @@ class ProcessState:
     def capture(self) -> dict[str, Any]:
         switches = _read_switches().items()
         return {
-            "generators": generators.capture(),
+            "generators": self._shared.capture(),
             "libraries": {
                 place: _state_kind(type(each)).filling(each)
                 for place, each in self._library_generators().items()
@@ -95,7 +125,7 @@ class ProcessState:
         for place, filling in saved["libraries"].items():
             generator = code.find(*place)
             _state_kind(type(generator)).fill(generator, filling)
-        generators.restore(saved["generators"])  # last, as the imports above may draw
+        self._shared.restore(saved["generators"])  # last, as the imports above may draw
 
     def reseed(self, salt: bytes) -> None:
         sources = [random._inst, np.random.mtrand._rand, *self._library_generators().values()]
@@ -128,12 +158,20 @@ class ProcessState:
             known |= {id(np.random.mtrand._rand), id(np.random.mtrand._rand._bit_generator)}
             for name in sorted(sys.modules.keys() - self._searched):
                 self._searched.add(name)
-                if name.partition(".")[0] not in sys.stdlib_module_names and not self._is_own(name):
+                if name.partition(".")[0] not in _WITHOUT_GENERATORS and not self._is_own(name):
                     for path, generator in _generators_in(name):
                         if id(generator) not in known:
                             known.add(id(generator))
                             self._generators[name, path] = generator
         return self._generators
+
+
+def _numpy_words() -> bytes | None:
+    """The memory of NumPy's generator. Asking it for its state takes fifty times as long."""
+    bits = np.random.mtrand._rand._bit_generator
+    if type(bits) is not np.random.MT19937:
+        return None
+    return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
 
 
 def _read_switches() -> dict[str, Any]:

@@ -1,19 +1,19 @@
 """Writes the `Script` that turns a fresh first build into this process's present state."""
 
 import os
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from convoyfl.codec.buffers import IN_SKELETON, Packer
+from convoyfl.codec.buffers import Packer
 from convoyfl.codec.guard import is_data_set
-from convoyfl.recovery import memory, paths
+from convoyfl.recovery import paths
 from convoyfl.recovery.fingerprints import is_address, is_process_id
-from convoyfl.recovery.first_build import PRIVATE, Area, FirstBuild, Node
-from convoyfl.recovery.kinds import code
+from convoyfl.recovery.first_build import PRIVATE, FirstBuild, Node
+from convoyfl.recovery.kinds import arrays, code
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs
 from convoyfl.recovery.memory import Buffer, Span
+from convoyfl.recovery.regions import Piece, Regions
 from convoyfl.recovery.script import ADDRESS, FILL, MAKE, MEMORY, PROCESS, Script
 
 FLOW = "<flow>"  # the start of the roots that are attributes of the node's copy of the flow
@@ -55,7 +55,7 @@ class Writer:
         self._objects: list[Any] = []  # by number; also keeps their ids from being reused
         self._numbers: dict[int, int] = {}
         self._filled: dict[int, None] = {}
-        self._memory: list[Span | Buffer] = []
+        self._memory: list[Piece] = []
         self._with_addresses: list[_Fill] = []
         self._under_way: dict[int, tuple[Sequence[Any], int]] = {}
         self._is_whole = False
@@ -103,7 +103,7 @@ class Writer:
 
     def finish(self, packer: Packer) -> tuple[Script, int]:
         """Also says how many of the packer's blobs hold the private attributes."""
-        regions = _Regions(self._build.areas, self._memory, packer)
+        regions = Regions(self._build.areas, self._memory, packer)
         places = regions.place(self._memory[: self._private_memory], is_whole=True)
         packer.flush()  # so that the rest can share its files with what was just handed on
         private_blobs = len(packer.blobs)
@@ -169,7 +169,18 @@ class Writer:
         if not ATOMS.issuperset(map(type, parts)):
             for part in parts:
                 if type(part) not in _INLINE and id(part) not in self._numbers:
-                    yield part
+                    if arrays.is_plain(part) and id(part) not in self._build.nodes:
+                        self._plain_array(part)
+                    else:
+                        yield part
+
+    def _plain_array(self, array: Any) -> None:
+        """Most of most states are these, so they are spared a visit."""
+        self._numbers[id(array)] = len(self._objects)
+        self._objects.append(array)
+        parts = [(MEMORY, len(self._memory)), array.dtype.str, *array.shape]
+        self._instructions.append((MAKE, arrays.PLAIN_ARRAY.name, None, parts))
+        self._memory.append(array)
 
     def _arguments(self, value: Any, kind: Kind, node: Node | None) -> Sequence[Any] | None:
         """A tuple in a list in the tuple is met again before it is made, which must lead on."""
@@ -248,11 +259,11 @@ class Writer:
         parts = list(values)
         if not ATOMS.issuperset(map(type, parts)):
             for at, value in enumerate(parts):
-                if type(value) in (Span, Buffer):
+                if type(value) not in _INLINE:
+                    parts[at] = (self._numbers[id(value)],)
+                elif type(value) not in ATOMS:
                     parts[at] = MEMORY, len(self._memory)
                     self._memory.append(value)
-                elif type(value) not in ATOMS:
-                    parts[at] = (self._numbers[id(value)],)
         return parts
 
     def _translate_addresses(self) -> None:
@@ -278,63 +289,3 @@ def _removed(node: Node) -> list[Any]:
         return []
     entries = node.kind.entries(node.value)
     return [key for key in node.first_keys if key not in entries]
-
-
-class _Regions:
-    """Gives each piece of memory its place: in the first build's, or in a region of new ones."""
-
-    def __init__(self, areas: list[Area], pieces: list[Span | Buffer], packer: Packer) -> None:
-        self.table: list[Any] = []
-        self._packer = packer
-        self._areas = [area for area in areas if not area.is_gone and area.region.size]
-        self._numbers: dict[int, int] = {}
-        self._homes: dict[int, Area | memory.Region] = {}
-        spans = [each for each in pieces if type(each) is Span]
-        if spans and self._areas:
-            self._find_areas(spans)
-        for region in memory.merge(span for span in spans if id(span) not in self._homes):
-            self._homes |= dict.fromkeys(map(id, region.spans), region)
-
-    def place(self, pieces: list[Span | Buffer], is_whole: bool) -> list[tuple[int, int, int]]:
-        places = []
-        for piece in pieces:
-            if isinstance(piece, Buffer):
-                places.append((len(self.table), 0, piece.data.size))
-                self.table.append((None, None, self._store(piece.data), None))
-                continue
-            home = self._homes[id(piece)]
-            region = home.region if isinstance(home, Area) else home
-            number = self._number(home, is_whole)
-            places.append((number, piece.start - region.start, piece.end - piece.start))
-        return places
-
-    def add_changed(self) -> None:
-        for area in self._areas:
-            if area.is_changed:
-                self._number(area, is_whole=False)
-
-    def _find_areas(self, spans: list[Span]) -> None:
-        self._areas.sort(key=lambda area: (area.region.device, area.region.start))
-        starts = [(area.region.device, area.region.start) for area in self._areas]
-        for span in spans:
-            area = self._areas[bisect_right(starts, (span.device, span.start)) - 1]
-            region = area.region
-            if region.device == span.device and region.start <= span.start < span.end <= region.end:
-                self._homes[id(span)] = area
-
-    def _number(self, home: Area | memory.Region, is_whole: bool) -> int:
-        if id(home) not in self._numbers:
-            self._numbers[id(home)] = len(self.table)
-            region, key, root, is_needed = home, None, None, True
-            if isinstance(home, Area):
-                region, key = home.region, home.key
-                root = home.root if home.is_changed else None
-                is_needed = home.is_changed or (is_whole and not home.is_frozen)
-            assert isinstance(region, memory.Region)
-            data = self._store(region.read()) if is_needed else None
-            device = None if region.storage() is None else region.device
-            self.table.append((key, root, data, device))
-        return self._numbers[id(home)]
-
-    def _store(self, data: memory.Bytes) -> bytes | int:
-        return data.tobytes() if data.size < IN_SKELETON else self._packer.add(data)

@@ -41,7 +41,7 @@ class AggregatorRole(Role):
             lambda step: verdict.leads_to_positional_join(self._class, step)
         )
 
-    def advance(self, job: Advance) -> StepDone | Failed:
+    def do(self, job: Advance) -> StepDone | Failed:
         side, step = self._side, None
         if job.initial:
             vars(self._flow).update(self._load(job.initial))

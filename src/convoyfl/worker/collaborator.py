@@ -22,7 +22,7 @@ class CollaboratorRole(Role):
         self._flow.input = setup.site or ""
         self._side = SiteSide(self._flow, self._own.private, pulse.enter)
 
-    def work(self, job: Work) -> TaskDone:
+    def do(self, job: Work) -> TaskDone:
         side, task = self._side, job.task
         fingerprint = self._receive(task)
         if job.released not in (None, fingerprint):

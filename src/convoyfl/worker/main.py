@@ -11,12 +11,11 @@ from contextlib import suppress
 import msgspec
 
 from convoyfl import jobs, limits, tuning
-from convoyfl.jobs import Advance, Job, Ready, Reply, Setup
+from convoyfl.jobs import Job, Ready, Reply, Setup
 from convoyfl.messages import encode, heartbeat_period
-from convoyfl.worker.aggregator import AggregatorRole
-from convoyfl.worker.collaborator import CollaboratorRole
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import failure_from
+from convoyfl.worker.role import Role
 
 _decode_job = msgspec.msgpack.Decoder(Job).decode
 
@@ -53,20 +52,27 @@ def serve(channel_descriptor: int, pulse_descriptor: int, stack_descriptor: int)
         return
     pulse.start(heartbeat_period(setup.experiment.rules.lost_after))
     try:
-        role = (CollaboratorRole if setup.site else AggregatorRole)(setup, pulse)
+        role = _role_for(setup, pulse)
         channel.send(Ready(role.notices()))
         while job := channel.receive():
-            reply: Reply
-            if isinstance(role, AggregatorRole) and isinstance(job, Advance):
-                reply = role.advance(job)
-            elif isinstance(role, CollaboratorRole) and isinstance(job, jobs.Work):
-                reply = role.work(job)
+            reply = role.do(job)
             pulse.enter(None)
             if isinstance(reply, jobs.StepDone | jobs.TaskDone):
                 reply.notices = list(role.news(reply.own))
             channel.send(reply)
     except BaseException as error:
         channel.send(failure_from(error, setup, pulse.step))
+
+
+def _role_for(setup: Setup, pulse: Pulse) -> Role:
+    """Each is imported only here, so that a site does not wait for all that reads joins."""
+    if setup.site:
+        from convoyfl.worker.collaborator import CollaboratorRole
+
+        return CollaboratorRole(setup, pulse)
+    from convoyfl.worker.aggregator import AggregatorRole
+
+    return AggregatorRole(setup, pulse)
 
 
 def _prepare_process(stack_descriptor: int) -> None:

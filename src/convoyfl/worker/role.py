@@ -1,6 +1,7 @@
 """What the Aggregator and the Collaborator share: the flow, its codec and their own state."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from convoyfl.codec.shelf import Shelf
 from convoyfl.errors import AGGREGATOR
 from convoyfl.flow.spec import FLSpec, RuntimeView, blank
 from convoyfl.jobs import (
+    Reply,
     Setup,
 )
 from convoyfl.messages import OwnState, Packed
@@ -25,7 +27,7 @@ from convoyfl.worker.sources import participant_from
 _SITE_COPIES = 1024 * limits.MIB
 
 
-class Role:
+class Role(ABC):
     def __init__(self, setup: Setup, pulse: Pulse) -> None:
         experiment, bundle = setup.experiment, setup.experiment.bundle
         self._setup = setup
@@ -44,6 +46,10 @@ class Role:
         flow_class = install(bundle, Path(os.environ["TMPDIR"], "source"))
         participant = participant_from(setup.private, setup.site or AGGREGATOR, bundle)
         return blank(flow_class, self._runtime, {}), participant.load_private_attributes
+
+    @abstractmethod
+    def do(self, job: Any) -> Reply:
+        """Carry out one of the jobs that this role is sent."""
 
     def notices(self) -> list[str]:
         node = self._setup.site or "the aggregator"

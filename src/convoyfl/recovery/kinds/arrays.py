@@ -60,6 +60,20 @@ class Array(OverMemory):
         value.__dict__ = filling[0]
 
 
+class PlainArray(Kind):
+    """A shorter form for one that `is_plain`. Its arguments are its memory, dtype and shape."""
+
+    name = "plain array"
+
+    def make(self, *arguments: Any) -> Any:
+        place, dtype, *shape = arguments
+        return np.ndarray(shape, dtype, place.array())
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "fiubc" and value.flags.carray
+
+
 class ObjectArray(Kind):
     name = "array of objects"
     is_patchable = True
@@ -87,4 +101,5 @@ def choose(value: Any) -> Kind:
 
 
 ARRAY = Array()
+PLAIN_ARRAY = PlainArray()
 OBJECT_ARRAY = ObjectArray()
