@@ -3,10 +3,14 @@ BIN := .venv/bin
 NETWORK_TOOLS := iproute2 nftables vde-switch vde-wirefilter
 CONDA_TOOLS := kubernetes-helm=4.2 kubernetes-server=1.34 etcd=3.4 prometheus=2.34
 
-.PHONY: test lint tools demo bench chaos simulate format
+.PHONY: test test-libraries lint tools demo bench chaos simulate format
 
 test: lint tools
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# Real training with the libraries that sites use. They are large, so only this installs them.
+test-libraries: .venv/libraries-installed
+	$(BIN)/pytest -n 2 -m libraries tests/test_libraries.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -44,6 +48,10 @@ demo: .venv-demo/installed
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+.venv/libraries-installed: .venv/installed requirements-libraries.txt
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --requirement requirements-libraries.txt
 	touch $@
 
 .venv-demo/installed: pyproject.toml requirements-dev.txt

@@ -5,8 +5,10 @@ import random
 import shutil
 
 import pytest
+import torch
+from formats import stored_torch
 from formats.stored_flow import federation_in
-from support import ROOT, convoy, convoy_json, until_all_wait
+from support import ROOT, convoy, convoy_json, finish, until_all_wait
 
 from convoyfl.version import STORAGE_FORMAT
 
@@ -36,6 +38,22 @@ def test_the_runs_of_every_format_can_be_read_resumed_and_finished(version, tmp_
         convoy("envoy", "export", site, completed.id, "--out", tmp_path / "out")
     assert pickle.loads((tmp_path / "out" / "private_attributes.pkl").read_bytes()) == {"tasks": 3}
     assert (tmp_path / "out" / "files" / "notes.txt").read_text() == "round 3"
+
+
+@pytest.mark.parametrize("version", range(1, STORAGE_FORMAT + 1))
+def test_a_run_with_torch_state_goes_on_to_the_undisturbed_result(version, tmp_path):
+    shutil.copytree(ROOT / "tests" / "formats" / f"{version}-torch", tmp_path / "stored")
+    with stored_torch.federation_in(tmp_path / "stored") as federation:
+        (stored,) = federation.runtime().runs()
+        model = stored.wait(90).state()["model"]
+        assert stored.failures == []
+        finish(federation, undisturbed := stored_torch.StoredTorch())
+        convoy("envoy", "export", federation.envoys["a"].folder, stored.id, "--out", tmp_path / "o")
+    # Not bit for bit: its first rounds ran on whichever machine stored it.
+    assert torch.allclose(model.weight, undisturbed.model.weight)
+    exported = pickle.loads((tmp_path / "o" / "private_attributes.pkl").read_bytes())
+    assert exported["optimizer"].param_groups[0]["params"][0] is exported["head"].weight
+    assert exported["schedule"].last_epoch == 4
 
 
 def test_no_private_key_is_stored_with_them():

@@ -35,8 +35,8 @@ def leaky(route, **attributes):
     "route",
     [
         *("message", "our error type", "cause", "context", "group", "note", "exit", "attribute"),
-        *("name", "syntax", "import", "include", "crash", "alias", "key"),
-        *("print", "underscore", "excluded", "slice"),
+        *("name", "syntax", "import", "include", "crash", "alias", "slice", "key"),
+        *("print", "underscore", "excluded", "copy"),
     ],
 )
 def test_no_route_takes_a_patients_name_out_of_the_site(hospital, capfd, route):
@@ -47,12 +47,12 @@ def test_no_route_takes_a_patients_name_out_of_the_site(hospital, capfd, route):
         run.wait(60)
     except ExperimentFailed as error:
         told = str(error)
-    assert bool(told) == (route not in ("print", "underscore", "excluded", "slice"))
+    assert bool(told) == (route not in ("print", "underscore", "excluded", "copy"))
     told += "".join(capfd.readouterr()) + repr(vars(flow)) + repr(run.history())
     assert PATIENT not in told and PATIENT not in hospital.envoys["a"].log.read_text()
     assert files_holding(hospital.director.folder, PATIENT.encode()) == []
     sent_rows = files_holding(hospital.director.folder / "runs" / run.id, b"harmless")
-    assert any(path.parent.name.startswith("site-") for path in sent_rows) == (route == "slice")
+    assert any(path.parent.name.startswith("site-") for path in sent_rows) == (route == "copy")
 
 
 def test_what_was_kept_back_is_there_for_the_sites_operator(hospital):

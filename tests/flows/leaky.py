@@ -65,6 +65,8 @@ def leak(self, route):
         self.scratch = secret
     if route == "slice":
         self.first = self.rows[0]
+    if route == "copy":
+        self.first = self.rows[0].copy()
     if route == "alias":
         self.result = {"all": self.patients["names"]}
     if route == "key":

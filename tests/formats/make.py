@@ -20,13 +20,22 @@ HERE = Path(__file__).parent
 
 
 def main():
-    out = HERE / str(STORAGE_FORMAT)
-    if out.exists():
-        sys.exit(f"{out} exists. A released format's folders are never made again.")
+    missing = {
+        flow: out
+        for flow, ending in (("stored_flow", ""), ("stored_torch", "-torch"))
+        if not (out := HERE / f"{STORAGE_FORMAT}{ending}").exists()
+    }
+    if not missing:
+        sys.exit("They exist. A released format's folders are never made again.")
+    for flow, out in missing.items():
+        store(flow, out)
+
+
+def store(flow, out):
     with tempfile.TemporaryDirectory(prefix="format") as folder:
-        shutil.copy(HERE / "stored_flow.py", folder)
+        shutil.copy(HERE / f"{flow}.py", folder)
         subprocess.run(
-            [sys.executable, "-c", DRIVER],
+            [sys.executable, "-c", DRIVER.format(flow=flow)],
             cwd=folder,
             check=True,
             env=os.environ | {"LOGNAME": "root"},
@@ -47,9 +56,9 @@ def not_stored(folder, names, top):
 
 
 DRIVER = """
-import stored_flow
-stored_flow.__spec__.origin = "stored_flow.py"
-stored_flow.leave_three_runs("federation")
+import {flow}
+{flow}.__spec__.origin = "{flow}.py"
+{flow}.leave_runs("federation")
 """
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def federation_in(folder):
     return Federation([Collaborator("a", private_attributes={"tasks": 0})], folder=folder)
 
 
-def leave_three_runs(folder):
+def leave_runs(folder):
     os.environ["WRITING_FORMAT"] = "1"
     with federation_in(folder) as federation:
         for ending in ("completed", "failed", "running"):
