@@ -285,6 +285,37 @@ def test_what_an_uncounted_round_wrote_to_a_log_is_not_there_twice(site, mode, l
     assert [path.name for path in logging.work.iterdir()] == ["scores.csv"]
 
 
+def test_a_callable_that_clears_its_output_folder_loses_nothing(site):
+    clearing = site("""
+        import os, shutil
+        def build():
+            shutil.rmtree("out", ignore_errors=True)
+            os.mkdir("out")
+            return {"log": open("out/log", "a")}
+        def step(flow):
+            flow.log.write(str(flow.round))
+            open(f"out/model-{flow.round}", "w").close()
+    """)
+    clearing.restarted_after_each([1, 2, 3])
+    names = sorted(path.name for path in clearing.work.rglob("*"))
+    assert names == ["log", "model-1", "model-2", "model-3", "out"]
+    assert (clearing.work / "out" / "log").read_text() == "123"
+
+
+def test_an_unchanged_set_beside_changed_state_keeps_its_order(site):
+    ordered = site("""
+        def build():
+            ids = set(range(0, 4000, 61))
+            ids -= set(range(0, 3500, 61))
+            return {"store": {"ids": ids, "uses": []}}
+        def step(flow):
+            flow.store["uses"].append(1)
+            return list(flow.store["ids"])
+    """)
+    first, second = ordered.live([1, 2]).outputs
+    assert first == second and ordered.restarted_after_each([1, 2]) == [first, second]
+
+
 def test_logs_outside_the_working_folder_and_behind_other_objects_are_kept(site, tmp_path):
     logging = site(f"""
         import logging

@@ -1,8 +1,8 @@
 """Keeps what counted rounds wrote to files, through a crash and through the rebuild after it.
 
 Three things would lose it. Bytes may still lie in a handle's buffer, so handles are flushed and
-synced with each task. The callable runs again, and may open its log with "w" again, so files that
-it made and steps then changed are copied aside and put back. And a round that did not count may
+synced with each task. The callable runs again, and may open its log with "w" again, so a
+`Shelter` keeps the files meanwhile. And a round that did not count may
 have appended more, which is cut off again where the file is the run's own.
 """
 
@@ -22,8 +22,9 @@ from typing import Any
 from convoyfl.errors import StorageError
 from convoyfl.recovery import rebuilding
 from convoyfl.recovery.kinds.files import path_of
+from convoyfl.recovery.shelter import Shelter
+from convoyfl.store.folder import files_under
 
-_KEPT = ".kept-by-convoyfl"
 _CHANGED = (-1, -1)  # in place of a size and time, which no file then matches
 
 
@@ -50,19 +51,17 @@ class Outputs:
             for name in self.built.keys() | self.sizes.keys()
             if _mark(self._folder / name) not in (None, self.built.get(name))
         ]
+        shelter = Shelter(self._folder)
         with _storage_errors():
-            for name in changed:
-                _copy_aside(self._folder / name)
+            shelter.take_in(changed, others=self._files())
         try:
             yield
         finally:
             with _storage_errors():
-                if changed:
-                    self._put_back([self._folder / name for name in changed])
+                changed = shelter.give_back()
                 for name, size in self.sizes.items():
                     _cut(self._folder / name, size)
-        files = (Path(at, name) for at, _, names in os.walk(self._folder) for name in names)
-        self.built = {self._name(path): _mark(path) or _CHANGED for path in files}
+        self.built = {name: _mark(self._folder / name) or _CHANGED for name in self._files()}
         self.built |= dict.fromkeys(changed, _CHANGED)
 
     def begin(self, handles: Iterable[Any], record: Path) -> None:
@@ -102,33 +101,8 @@ class Outputs:
     def _name(self, path: Path) -> str:
         return str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)
 
-    def _put_back(self, paths: list[Path]) -> None:
-        """Into the file as it now stands, which the new handles have open."""
-        ours = [each for each in gc.get_objects() if type(each) in _PLAIN_FILES]
-        handles = [(handle, path) for handle in ours if (path := path_of(handle))]
-        foreign = _open_paths(but={handle.fileno() for handle, _ in handles})
-        for path in paths:
-            writers = [each for each, at in handles if at == path and each.writable()]
-            for writer in writers:
-                writer.flush()
-            kept = _aside(path)
-            if not path.exists():
-                kept.replace(path)
-            elif path in foreign:
-                # A database or the like has it open, and would not survive other bytes in it.
-                if path.stat().st_size < kept.stat().st_size:
-                    kept.replace(_free_name(path))
-            elif not filecmp.cmp(path, kept, shallow=False):
-                with kept.open("rb") as source, path.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-                    target.flush()
-                    os.fsync(target.fileno())
-                for writer in writers:
-                    writer.seek(0, os.SEEK_END)
-            kept.unlink(missing_ok=True)
-
-
-_PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+    def _files(self) -> list[str]:
+        return [name for name, _ in files_under(self._folder)]
 
 
 @contextmanager
@@ -149,38 +123,9 @@ def _mark(path: Path) -> tuple[int, int] | None:
     return (status.st_size, status.st_mtime_ns) if path.is_file() else None
 
 
-def _aside(path: Path) -> Path:
-    return path.with_name(f".{path.name}{_KEPT}")
-
-
-def _copy_aside(path: Path) -> None:
-    """A copy that is there already is from a rebuild that crashed, and is the better one."""
-    if not _aside(path).exists():
-        draft = path.with_name(f".{path.name}{_KEPT}.draft")
-        with path.open("rb") as source, draft.open("wb") as target:
-            shutil.copyfileobj(source, target)
-            target.flush()
-            os.fsync(target.fileno())
-        draft.replace(_aside(path))
-
-
-def _free_name(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.before-restart-{count}") for count in itertools.count(1))
-    return next(name for name in names if not name.exists())
-
-
 def _cut(path: Path, size: int) -> None:
     if (_mark(path) or _CHANGED)[0] > size:
         os.truncate(path, size)
-
-
-def _open_paths(but: set[int]) -> set[Path]:
-    paths = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        with suppress(OSError):
-            if int(descriptor) not in but:
-                paths.add(Path(os.readlink(f"/proc/self/fd/{descriptor}")))
-    return paths
 
 
 def _log_files() -> list[Any]:

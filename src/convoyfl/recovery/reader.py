@@ -93,6 +93,10 @@ class Reader:
             if key is None or for_export:
                 raise
             return _Missing  # edited code has done away with it, and may not need it
+        except code.OtherPython:
+            if not for_export:
+                raise
+            return _Missing
 
     def _fill(self, kind: Kind, number: int, parts: Any, how: Any, *, for_export: bool) -> None:
         value, key = self._objects[number], self._keys[number]

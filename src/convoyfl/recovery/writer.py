@@ -160,6 +160,8 @@ class Writer:
         is_patched = node is not None and node.is_changed and (is_due or not self._is_whole)
         if (is_whole or is_patched) and (filling := self._filling(value, kind, node)) is not None:
             self._filled[id(value)] = None
+            if node is None or node.is_changed:
+                kind.after_saving(value, filling)
             yield from self._unwritten(filling)
             if node and node.is_changed:
                 yield from self._unwritten(_removed(node))

@@ -69,6 +69,9 @@ class Kind:
     def filling(self, value: Any) -> Sequence[Any] | None:
         return self.held(value) if self.is_patchable else None
 
+    def after_saving(self, value: Any, filling: Sequence[Any]) -> None:
+        """Bring the live object into the state that one filled after a restart would be in."""
+
     def make(self, *arguments: Any) -> Any:
         raise NotImplementedError
 

@@ -19,6 +19,10 @@ from convoyfl.recovery.kinds.base import Absent, Kind, Label, Namespace
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__slots__", "_abc_impl"}
 
 
+class OtherPython(Exception):
+    pass
+
+
 def find(module: str, name: str) -> Any:
     found = importlib.import_module(module)
     return operator.attrgetter(name)(found) if name else found
@@ -185,7 +189,7 @@ class Function(Kind):
     def make(self, *arguments: Any) -> Any:
         code, home, name, qualified_name, module, *cells = arguments
         if not code.startswith(importlib.util.MAGIC_NUMBER):
-            raise ValueError("it holds a function that another version of Python compiled")
+            raise OtherPython("it holds a function that another version of Python compiled")
         scope = home if isinstance(home, dict) else vars(home)
         function = types.FunctionType(marshal.loads(code[4:]), scope, name, None, tuple(cells))
         function.__qualname__ = qualified_name

@@ -116,12 +116,9 @@ class Set(Kind):
     def held(self, value: Any) -> Sequence[Any]:
         return list(set.__iter__(value))
 
-    def filling(self, value: Any) -> Sequence[Any]:
-        """A set's order depends on its history, which cannot be saved. So the live one is filled
-        anew, just as a restored one will be, and both go on in the same order."""
-        members = list(self.held(value))
-        self.fill(value, members)
-        return members
+    def after_saving(self, value: Any, filling: Sequence[Any]) -> None:
+        """A set's order depends on its history, which cannot be saved."""
+        self.fill(value, list(filling))
 
     def make(self, *arguments: Any) -> Any:
         return set()

@@ -106,6 +106,10 @@ class Instance(Kind):
         contents = layout.contents.filling(value) if layout.contents else None
         return [type(value), self._attributes(value, layout), slots or None, *(contents or ())]
 
+    def after_saving(self, value: Any, filling: Sequence[Any]) -> None:
+        if contents := _layout(type(value)).contents:
+            contents.after_saving(value, filling[3:])
+
     def make(self, *arguments: Any) -> Any:
         (kind,) = arguments
         return _layout(kind).native.__new__(kind)

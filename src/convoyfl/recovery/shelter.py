@@ -1,0 +1,101 @@
+"""Keeps the steps' files safe while the callable runs again, and may write over or delete them.
+
+The files stay where they are, since the callable may also need them. One that it is known to write
+is copied. Any other gets a second name, which costs nothing and outlasts its deletion.
+"""
+
+import filecmp
+import gc
+import io
+import itertools
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from convoyfl.recovery.kinds.files import path_of
+from convoyfl.store.folder import files_under, sync
+
+_NAME = ".kept-by-convoyfl"
+_PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+
+class Shelter:
+    """Names are relative to the working folder, or else absolute.
+
+    What lies in the shelter already is from a rebuild that crashed, and is the better version.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._root = folder / _NAME
+        self._links = self._root / "links"
+        self._inner_copies = self._root / "inside"
+        self._outer_copies = self._root / "outside"
+
+    def take_in(self, written: list[str], others: list[str]) -> None:
+        for name in written:
+            copy = self._copy_of(name)
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self._folder / name, self._root / "draft")
+                sync(self._root / "draft")
+                (self._root / "draft").replace(copy)
+        for name in others:
+            if not name.startswith(_NAME):
+                (self._links / name).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(OSError):  # it is there already, or the file system has no links
+                    (self._links / name).hardlink_to(self._folder / name)
+
+    def give_back(self) -> list[str]:
+        """Returns the names of the files that had been copied."""
+        written = [name for name, _ in files_under(self._inner_copies)]
+        written += [f"/{name}" for name, _ in files_under(self._outer_copies)]
+        if written:
+            ours = [each for each in gc.get_objects() if type(each) in _PLAIN_FILES]
+            handles = [(handle, path) for handle in ours if (path := path_of(handle))]
+            foreign = _open_paths(but={handle.fileno() for handle, _ in handles})
+            for name in written:
+                path = self._folder / name
+                writers = [each for each, at in handles if at == path and each.writable()]
+                _put_back(self._copy_of(name), path, writers, path in foreign)
+        for name, _ in files_under(self._links):
+            if not (self._folder / name).exists():
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._links / name).replace(self._folder / name)
+        shutil.rmtree(self._root, ignore_errors=True)
+        return written
+
+    def _copy_of(self, name: str) -> Path:
+        return self._outer_copies / name[1:] if name[0] == "/" else self._inner_copies / name
+
+
+def _put_back(copy: Path, path: Path, writers: list[Any], is_foreign: bool) -> None:
+    """Into the file as it now stands, which the new handles have open."""
+    for writer in writers:
+        writer.flush()
+    if is_foreign:
+        # A database or the like has it open, and would not survive other bytes in it.
+        if path.stat().st_size < copy.stat().st_size:
+            shutil.move(copy, _free_name(path))
+    elif not (path.exists() and filecmp.cmp(path, copy, shallow=False)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(copy, path)
+        sync(path)
+        for writer in writers:
+            writer.seek(0, os.SEEK_END)
+
+
+def _free_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.before-restart-{count}") for count in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _open_paths(but: set[int]) -> set[Path]:
+    paths = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if int(descriptor) not in but:
+                paths.add(Path(os.readlink(f"/proc/self/fd/{descriptor}")))
+    return paths
