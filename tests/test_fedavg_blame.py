@@ -57,6 +57,8 @@ def message_from(combine):
         lambda inputs: fedavg([i.model.state_dict() for i in reversed(inputs)]),
         lambda inputs: fedavg(i.model.state_dict() for i in inputs if i.input != "north"),
         lambda inputs: fedavg([[p.detach().numpy() for p in i.model.parameters()] for i in inputs]),
+        lambda inputs: fedavg([copy.deepcopy(i.model.state_dict()) for i in inputs]),
+        lambda inputs: fedavg(copy.deepcopy(i.model) for i in inputs),
         lambda inputs: fedavg([i.loss for i in inputs]),
         lambda inputs: fedavg([i.good for i in inputs], [i.count for i in inputs]),
         lambda inputs: fedavg((i.good for i in inputs[::-1]), (i.count for i in inputs[::-1])),

@@ -43,7 +43,9 @@ def with_site_names(
     results = list(step.inputs) if step else []
     sites = {}
     for position in fault.positions:
-        site = _owner(models[position], results) if position in models else None
+        site = None
+        if position in models:
+            site = _owner(models[position], results) or _copied_from(models[position], results)
         for column in models, dict(enumerate(weights)):
             site = site or _by_attribute(column, position, results)
         if site:
@@ -72,6 +74,20 @@ def _owner(model: Any, results: list[Any]) -> str | None:
         return None
     if not owners and is_mutable_type(type(model)):
         owners = {each.input for each in results if any(model is part for part in walk(vars(each)))}
+    return owners.pop() if len(owners) == 1 else None
+
+
+def _copied_from(model: Any, results: list[Any]) -> str | None:
+    """For a copy of a diverged model, whose arrays of NaN say nothing one by one.
+
+    It is traced to the one site that holds the equal of every array in it. A lone array is not,
+    since the join may have made a NaN that looks like some site's.
+    """
+    digests = [_digest(leaf) for leaf in _numbers_in(model)]
+    if len(digests) < 2:
+        return None
+    holders = _holders(results, _digest)
+    owners = set.intersection(*(holders.get(each, set()) for each in digests))
     return owners.pop() if len(owners) == 1 else None
 
 
@@ -119,8 +135,11 @@ def _contents(leaf: Any) -> Hashable:
     """The same for a copy. None for numbers so plain that they may be equal by chance."""
     array = _as_array(leaf)
     finite = array[np.isfinite(array)]
-    if not finite.size or (finite == finite[0]).all():
-        return None
+    return _digest(array) if finite.size and (finite != finite[0]).any() else None
+
+
+def _digest(leaf: Any) -> Hashable:
+    array = _as_array(leaf)
     canonical = np.where(np.isnan(array), np.nan, array)  # a NaN has many bit patterns
     return array.shape, hashlib.sha256(canonical.tobytes()).digest()
 
