@@ -11,6 +11,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from flows import join_helpers
@@ -23,6 +24,7 @@ SITES = ["a", "b", "c"]
 MODULE = """\
 import collections, copy, functools, itertools, math, operator, random, statistics
 import numpy as np
+import pandas as pd
 import torch
 from flows import join_helpers as helpers
 from convoyfl import FLSpec, aggregator, collaborator, fedavg, log_metrics
@@ -62,6 +64,13 @@ def aggregators_state():
         "sizes": {"a": 10, "b": 10, "c": 20},
         "all_samples": 40,
         "history": {site: [] for site in SITES},
+        "latest": dict.fromkeys(SITES, 0.0),
+        "table": np.zeros((3, 3)),
+        "frame": pd.DataFrame({"share": [0.5, 0.25, 0.25]}, index=SITES),
+        "heads": [torch.nn.Linear(3, 1) for _ in SITES],
+        "config": {"clients": 3, "lr": 0.01},
+        "log": [],
+        "best": 0.0,
         "previous": None,
         "round": 3,
         "lr": 0.1,
@@ -137,8 +146,8 @@ def test_a_join_whose_own_source_is_gone_is_doubted(flow_with):
     assert "source cannot be read" in doubt_without_a(flow).problem
 
 
-def test_a_rate_is_doubted_only_where_it_is_one_sites_share(flow_with):
-    flow = flow_with("self.w += 0.25 * sum(i.vector for i in inputs)")
+def test_a_rate_of_descent_is_doubted_only_where_it_is_one_sites_share(flow_with):
+    flow = flow_with("self.w -= 0.25 * sum(i.vector for i in inputs)")
     four = [*SITES, "d"]
     assert doubt_without_a(flow) is None
     assert doubt_about(flow, {}, "work", "join", Attendance(four, four, ["a"]))

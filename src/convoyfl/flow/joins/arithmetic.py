@@ -4,6 +4,9 @@ A total may be kept as it is: it is the honest sum over those who reported. It m
 another total, which shrinks with it. Scaled by anything else, it probably stands for an average
 that counts the absent sites as zero. Such a factor may be applied before the sum or after it, so a
 value remembers its `factor`, and the doubt is raised when factor and total meet.
+
+What an unknown function makes of the results may be a total too, and is given no benefit of the
+doubt: it must not be divided by anything from outside.
 """
 
 import ast
@@ -13,7 +16,13 @@ from contextlib import suppress
 from typing import Any
 
 from convoyfl.flow.joins.reading import Reading, length_of
-from convoyfl.flow.joins.sequences import blank_of_length, element, pair_up
+from convoyfl.flow.joins.sequences import (
+    blank_of_length,
+    check_columns,
+    check_table,
+    element,
+    pair_up,
+)
 from convoyfl.flow.joins.values import (
     OUTSIDE,
     UNKNOWN,
@@ -39,13 +48,14 @@ _ON_NUMBERS: dict[Operator, Callable[[Any, Any], Any]] = {
     ast.Mod: operator.mod,
     ast.Pow: lambda base, exponent: float(base) ** exponent,
 }
-_UNITS = (1, 3600, 1e6, 1e9, 2**10, 2**20, 2**30)  # divisors that make hours or megabytes
+_UNITS = (3600, 1e6, 1e9, 2**10, 2**20, 2**30)  # divisors that make hours or megabytes
 
 
 def calculate(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
     """The result of a binary operator."""
     if isinstance(left.known, str):
         return blend([right]).but(degree=0, factor=None)
+    check_table(reading, [left, right])
     if how is ast.MatMult:
         return contract(reading, [left, right])
     if how is ast.Mult and (repeated := _repeated(reading, left, right)):
@@ -92,13 +102,14 @@ def average(reading: Reading, item: Value, over: Axis | None) -> Value:
         reading.doubt("takes in a filler for each absent site")
     elif over is Axis.REPORTED and result.reported and result.shares > 0:
         reading.doubt("weights the results by shares that add up only with every site")
-    return result.but(each=False, factor=None, shares=0, filtered=False)
+    return result.but(each=False, factor=None, shares=0, filtered=False, opaque=False)
 
 
 def contract(reading: Reading, operands: list[Value]) -> Value:
     """A dot product of any kind, which sums over the sites if two operands list them."""
     listed = [each for each in operands if each.axis]
     if not listed:
+        check_table(reading, operands)
         result = blend(operands).but(factor=None)
         return result.but(degree=0, running=False) if result.running else result
     others = [each for each in operands if not each.axis and not isinstance(each.known, str)]
@@ -106,8 +117,10 @@ def contract(reading: Reading, operands: list[Value]) -> Value:
     pair_up(reading, listed + [each for each in others if reading.has_item_for_all(each)])
     if unmeasured and listed[0].is_partial:
         reading.doubt("multiplies the results by an array that may have an entry for each site")
+    if operands[0].is_partial and any(each.is_outside for each in others):
+        check_columns(reading, operands[0])
     if len(listed) == 1:
-        return per_site(blend(operands), listed[0].axis)
+        return per_site(blend(operands).but(opaque=not others), listed[0].axis)
     product = element(reading, listed[0])
     for each in listed[1:]:
         product = calculate(reading, ast.Mult, product, element(reading, each))
@@ -152,6 +165,15 @@ def _check_bar(reading: Reading, how: ast.cmpop, subject: Value, bar: Value) -> 
         )
         if bar.from_all or not (asks_for_any or is_budget or subject.running):
             reading.doubt("compares a total over `inputs` with a bar that does not shrink with it")
+
+
+def _is_total(value: Value) -> bool:
+    return value.reported and (value.degree > 0 or value.opaque)
+
+
+def _sets_against(total: Value, other: Value) -> bool:
+    """Whether a total meets a quantity that was made for all the sites."""
+    return _is_total(total) and not total.running and other.from_all and other.is_outside
 
 
 def _has_length(value: Value) -> bool:
@@ -212,7 +234,8 @@ def raised(reading: Reading, base: Value, exponent: float) -> Value:
     if exponent == -1:
         return _scaled(reading, Value(known=1), base, dividing=True)
     result = blend([base])
-    return result.but(degree=result.degree * exponent)
+    is_count = base.stored and reading.is_site_count(base)
+    return result.but(degree=result.degree * exponent, from_all=result.from_all or is_count)
 
 
 def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
@@ -229,8 +252,10 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
         # A total that goes into a site's value is used as it stands, whatever happens next.
         left, right = (v if v.each else v.but(doubts=frozenset()) for v in (left, right))
     is_rest = how is ast.Sub and left.is_outside and reading.is_site_count(left)
-    if is_rest and right.degree > 0 and right.reported and not is_accumulating:
-        reading.doubt("takes a total over `inputs` from the number of all the sites")
+    if not is_accumulating and (
+        (is_rest and _is_total(right)) or _sets_against(left, right) or _sets_against(right, left)
+    ):
+        reading.doubt("sets a total over `inputs` against the number of all the sites")
     result = blend([left, right]).but(carried=left.carried if is_accumulating else ())
     if is_rest and right.counted:
         return result.but(from_all=True)
@@ -246,7 +271,9 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
     for state, update in (left, right), (right, left):
         is_state = state.stored or (state.is_end and how is ast.Sub)
         if is_state and not state.each and update.degree > 0 and update.reported:
-            rates = [each for each in update.doubts if each.suspicion is Suspicion.RATE]
+            # Subtracted, a scaled total is a step down a gradient. Added, it may be an average.
+            is_descent = how is ast.Sub and state is left
+            rates = [d for d in update.doubts if is_descent and d.suspicion is Suspicion.RATE]
             reading.withdraw(rates)
             return result.but(degree=0) if rates else result.but(running=True)
     return result
@@ -266,6 +293,8 @@ def _scaled(reading: Reading, left: Value, right: Value, *, dividing: bool) -> V
     factor = strongest([left.factor, right.factor, *factors])
     if dividing and right.degree > 0 and left.from_all and left.reported and not left.degree:
         reading.doubt("divides a total over all the sites by one that lacks the absent ones")
+    if dividing and _sets_against(right, left):
+        reading.doubt("sets a total over `inputs` against the number of all the sites")
     if dividing and right.degree > 0 and right.from_all and left.reported and factor:
         return reading.suspect(result, factor)
     if left.is_outside and right.is_outside:
@@ -274,18 +303,34 @@ def _scaled(reading: Reading, left: Value, right: Value, *, dividing: bool) -> V
     if result.degree > 0 and result.reported and factor and not result.each:
         is_decay = result.running and factor.suspicion is Suspicion.RATE
         return result.but(factor=None) if is_decay else reading.suspect(result, factor)
+    if factor and not reading.is_later_round and _may_be_average(left, right, factor, dividing):
+        return reading.suspect(result, factor)
     if result.degree <= 0 < max(left.degree, right.degree) and result.shares <= 0:
         reading.withdraw(result.doubts)
         result = result.but(doubts=frozenset(), running=False, filtered=False, from_all=False)
+    if dividing and not right.is_outside:
+        result = result.but(opaque=False)
     is_average = result.reported and not result.each and result.degree == 0
     return result.but(factor=None if is_average else factor)
+
+
+def _may_be_average(left: Value, right: Value, factor: Doubt, dividing: bool) -> bool:
+    """Whether results that are no known total are scaled as if they were one."""
+    subject, by = (right, left) if left.is_outside and not dividing else (left, right)
+    if not (subject.reported and by.is_outside):
+        return False
+    if subject.opaque:
+        return factor.suspicion >= Suspicion.WEIGHT and not by.each
+    # A bare 2 or 3 is the number of sites too often by chance, as in the mean of two averages.
+    return by.from_all and factor.suspicion is Suspicion.SITE_COUNT and not subject.each
 
 
 def _divisor(reading: Reading, subject: Value, divisor: Value) -> Doubt | None:
     if reading.is_site_count(divisor):
         return Doubt(reading.where, "divides by the number of all the sites")
     is_own_ratio = subject.each and divisor.each and divisor.reported
-    if divisor.degree or is_own_ratio or divisor.number in _UNITS:
+    is_unit = divisor.number in _UNITS or (divisor.number == 1 and not divisor.stored)
+    if divisor.degree or is_own_ratio or is_unit:
         return None
     problem = "divides a total over `inputs` by a value that does not shrink with it"
     return Doubt(reading.where, problem, suspicion=Suspicion.WEIGHT)

@@ -58,9 +58,14 @@ class Calls(Expressions, ABC):
         arguments, keywords = self._arguments(node, scope)
         if isinstance(node.func, ast.Attribute):
             result = self._method(node.func, arguments, keywords, scope)
+            if node.args and _changes_its_argument(node.func):
+                call = library.Call(self.reading, node.func.attr, arguments, keywords)
+                self.change(node.args[0], library.in_place(call), scope)
         elif isinstance(node.func, ast.Name) and node.func.id == "next" and node.args:
             is_kept = isinstance(node.args[0], ast.Name | ast.Attribute)
             result = self._take(arguments[0], Value(known=0), is_kept=is_kept)
+            if arguments[0].is_partial and arguments[1:] and arguments[1].known is not None:
+                self.reading.fills_in()
         else:
             result = self.call(self.evaluate(node.func, scope), arguments, keywords)
         for keyword in node.keywords:
@@ -125,7 +130,7 @@ class Calls(Expressions, ABC):
             return self.call(function, arguments, keywords)
         if live is SITE_RESULT or lasting(receiver) is not UNKNOWN or name in receiver.parts:
             function = self.attribute(receiver, name)
-            if _leads_to_users_code(function.known):
+            if callable(function.known) or _leads_to_users_code(function.known):
                 return self.call(function, arguments, keywords)
         if name in ("pop", "popleft") and not (receiver.key or isinstance(live, dict)):
             end = Value(known=-1 if name == "pop" else 0)
@@ -150,7 +155,9 @@ class Calls(Expressions, ABC):
             if not given.key:
                 given = self._library("dict", [given], {})
             if given.parts or not given.key:
-                return either(receiver, given).but(known=UNKNOWN)
+                # A Counter adds up what it is given, where a dict keeps the last.
+                is_tally = given.each and bool(receiver.carried)
+                return either(receiver, given).but(known=UNKNOWN, opaque=is_tally)
             if given.axis and not receiver.axis:
                 return given
             key = iterated(reading, given)
@@ -158,10 +165,13 @@ class Calls(Expressions, ABC):
         if name == "sort" and receiver.is_list:
             return self._sorted(receiver, keywords)
         if arguments and name in _LOADERS:
-            loaded = blend(arguments)
+            if name == "fit":
+                sequences.check_columns(reading, arguments[0])
+            loaded = blend(arguments).but(opaque=False)
             return loaded.but(known=lasting(receiver), stored=receiver.stored)
         if name.endswith("_") and not name.startswith("_"):
-            return self._library(name[:-1], [receiver, *arguments], keywords)
+            call = library.Call(reading, name[:-1], [receiver, *arguments], keywords)
+            return library.in_place(call)
         return None
 
     def _take(self, source: Value, index: Value, *, is_kept: bool) -> Value:
@@ -214,7 +224,7 @@ class Calls(Expressions, ABC):
         if live is UNKNOWN and is_given_sites:
             self.reading.doubt("hands `inputs` to a function that cannot be identified")
         name = getattr(live, "__name__", "") if callable(live) else ""
-        return self._library(name or "a function", arguments, keywords)
+        return self._library(name or library.MODEL, arguments, keywords)
 
     def _users_function(
         self, live: FunctionType, arguments: list[Value], keywords: Keywords
@@ -331,6 +341,10 @@ class Calls(Expressions, ABC):
                 return self._library(name, [owner, keywords[_KEY]], {})
             case "getitem" | "__getitem__" | "take" | "_item_at", [container, index]:
                 return sequences.subscript(reading, container, index)
+            case "map", [column, how] if column.axis:  # the method of a table's column
+                if how.key:
+                    return sequences.subscript(reading, how, column)
+                return self._map(how, sequences.zipped(reading, [column]))
             case "map" | "tree_map" | "map_structure", [function, *lists] if lists:
                 return self._map(function, sequences.zipped(reading, lists))
             case "map", [_, function, *lists] if lists:
@@ -343,6 +357,9 @@ class Calls(Expressions, ABC):
                 return items.but(filtered=True, home=None)
             case "reduce", [function, items, *start]:
                 return self._reduce(function, items, start[0] if start else None)
+            case "sort", [items] if "dim" in keywords:  # torch's, which also gives the positions
+                ordered, order = self._sorted(items, {}), self._library("argsort", [items], {})
+                return Value(parts={0: ordered, 1: order, "values": ordered, "indices": order})
             case "sorted" | "sort", [items, *_]:
                 return self._sorted(items, keywords)
             case "max" | "min", [items] if "key" in keywords:
@@ -384,6 +401,12 @@ class Calls(Expressions, ABC):
         if not items.axis:
             return Value(item=item, is_list=True, each=items.each)
         return per_site(item, items.axis, ranked=is_ranked, is_list=True, filtered=items.filtered)
+
+
+def _changes_its_argument(function: ast.Attribute) -> bool:
+    """True of `np.add.at` and `torch._foreach_add_`."""
+    name = function.attr
+    return name == "at" or (name.startswith("_foreach_") and name.endswith("_"))
 
 
 def _item_at() -> None:

@@ -180,6 +180,8 @@ class Expressions(ABC):
             return self._of_site_result(owner, name)
         if isinstance(live, Parent):
             return self._inherited(live, name)
+        if owner.is_table and name == "iloc":
+            return per_site(blend([owner]), next((v.axis for v in owner.contents if v.axis), None))
         if name in ("shape", "size", "T", "values") and lasting(owner) is UNKNOWN:
             return library.result_of(library.Call(self.reading, name, [owner], {}))
         if lasting(owner) is not UNKNOWN or (live is not UNKNOWN and _has_slots(live)):
@@ -363,15 +365,18 @@ class Expressions(ABC):
                 result = sequences.with_item(self.reading, result, self.evaluate(key, scope), value)
         return result.but(item=None) if result.parts and None not in keys else result
 
-    def iterable(self, node: ast.expr, scope: Scope) -> Value:
-        match node:
-            case ast.Call(ast.Attribute(_, "state_dict")):  # a loop over it sees only the keys
-                return Value(each=self.structure_of(node, scope).each)
-        return self.evaluate(node, scope)
+    def iterable(self, loop: ast.For | ast.comprehension, scope: Scope) -> Value:
+        """What a loop runs over. One that sees only a model's keys may take any site's model."""
+        match loop.target, loop.iter:
+            case _, ast.Call(ast.Attribute(_, "state_dict")):
+                return Value(each=self.structure_of(loop.iter, scope).each)
+            case ast.Tuple([_, ast.Name("_")]), ast.Call(ast.Name("enumerate"), [ast.Attribute()]):
+                return self.structure_of(loop.iter, scope)
+        return self.evaluate(loop.iter, scope)
 
     def _comprehension(self, node: Any, heads: list[ast.comprehension], scope: Scope) -> Value:
         head, *inner = heads
-        source = self.iterable(head.iter, scope)
+        source = self.iterable(head, scope)
         results: list[Value] = []
 
         def body() -> None:

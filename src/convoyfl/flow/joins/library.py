@@ -2,7 +2,8 @@
 
 They go by name, so `np.sum(x)`, `x.sum()` and `tf.reduce_sum(x)` share a rule; a method's receiver
 is its first argument. A function without a rule is taken to treat all sites alike, which holds
-unless it is also given their number, or a list with an entry for each.
+unless it is also given their number, or a list with an entry for each. It may add them up, so its
+result is `opaque`.
 """
 
 import ast
@@ -19,14 +20,17 @@ from convoyfl.flow.joins.values import (
     POSITION,
     UNKNOWN,
     Axis,
+    Suspicion,
     Value,
     any_of,
     blend,
     flat,
     per_site,
     row,
+    strongest,
 )
 
+MODEL = "a function"  # the name given to an object that is called, which is most often a model
 OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(["add", "iadd", "__add__"], ast.Add),
     **dict.fromkeys(["sub", "subtract"], ast.Sub),
@@ -74,6 +78,19 @@ def result_of(call: Call) -> Value:
     return _RULES.get(call.name, _any_function)(call)
 
 
+def in_place(call: Call) -> Value:
+    """The first argument, after a function such as `add_` has changed it."""
+    result = result_of(call)
+    is_for_each_site = any(each.each and each.reported for each in map(flat, call.all[1:]))
+    if call.name in OPERATORS or call.name in _RULES or not is_for_each_site or call.first.each:
+        return result
+    # An unknown function that puts every site's result into one place may be adding them up.
+    factor = strongest(each.factor for each in call.all[1:])
+    if factor and factor.suspicion is Suspicion.SITE_COUNT:
+        result = call.reading.suspect(result, factor)
+    return result.but(opaque=True, each=False, carried=call.first.carried)
+
+
 def _rule(names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(names.split(), rule))
@@ -86,10 +103,16 @@ def _any_function(call: Call) -> Value:
     reading = call.reading
     result = blend(call.all)
     listed = [each for each in call.all if each.axis]
+    if call.name in (MODEL, "predict", "predict_proba", "transform"):
+        for each in listed:
+            sequences.check_columns(reading, each)
     if any(each.is_partial for each in listed):
         if any(map(reading.has_item_for_all, call.all)) or result.from_all:
             reading.doubt(f"gives {call.name}() both `inputs` and knowledge of all the sites")
-        return per_site(result, dimension=listed[0].dimension)
+        return per_site(result.but(opaque=True), dimension=listed[0].dimension)
+    if any(each.is_table and each.feels_absence for each in call.all):
+        sequences.check_table(reading, call.all)
+        return result.but(opaque=True)
     if listed:
         return per_site(result, listed[0].axis)
     if any(map(reading.has_item_for_all, call.all)) and any(v.position for v in call.all):
@@ -97,9 +120,20 @@ def _any_function(call: Call) -> Value:
     is_given_count = any(each.from_all and each.is_outside for each in call.all)
     if is_given_count and result.reported and result.degree > 0 and not result.running:
         reading.doubt(f"gives {call.name}() both a total over `inputs` and the number of all sites")
+    if call.name == MODEL:
+        result = result.but(opaque=False)
     if result.running:  # a model that totals were added to is being used, not averaged
         return result.but(degree=0, running=False)
     return result.but(counted=False, position=False) if result.reported else result
+
+
+@_rule("exp log log1p log2 log10 tanh sigmoid relu")
+def _site_by_site(call: Call) -> Value:
+    """A function that is known to add nothing up."""
+    result = _any_function(call)
+    return (
+        result.but(item=result.item.but(opaque=blend(call.all).opaque)) if result.item else result
+    )
 
 
 # Values that pass through
@@ -109,7 +143,7 @@ def _any_function(call: Call) -> Value:
     "list tuple set frozenset iter reversed array asarray asanyarray tensor as_tensor Tensor "
     "FloatTensor from_numpy fromiter copy deepcopy clone detach cpu cuda to numpy tolist item "
     "float float32 float64 double half int long astype type round abs fabs absolute ceil floor "
-    "squeeze unsqueeze expand_dims contiguous flatten ravel vstack concatenate cat hstack tqdm "
+    "squeeze unsqueeze expand_dims contiguous flatten ravel vstack tqdm "
     "deque state_dict parameters buffers get_weights Parameter nan_to_num str"
 )
 def _same(call: Call) -> Value:
@@ -131,6 +165,13 @@ def _stack(call: Call) -> Value:
     axis = call.option(1, "axis", "dim")
     dimension = int(axis.number or 0) if axis else int(call.name != "stack")
     return call.first.but(dimension=dimension, is_list=False, home=None)
+
+
+@_rule("concatenate concat cat hstack")
+def _concatenate(call: Call) -> Value:
+    axis = call.option(1, "axis", "dim")
+    dimension = -1 if call.name == "hstack" else int(axis.number or 0) if axis else 0
+    return call.first.but(dimension=dimension if call.first.axis else 0, is_list=False, home=None)
 
 
 @_rule("T transpose t")
@@ -176,7 +217,7 @@ def _without_size(call: Call) -> Value:
 
 @_rule("len size numel")
 def _length(call: Call) -> Value:
-    value = call.first
+    value = _rows(call.first)
     axis = call.option(1, "dim", "axis")
     if value.is_partial and (axis is None or axis.number == value.dimension):
         return COUNT.but(reported=value.filtered, filtered=value.filtered)
@@ -189,11 +230,19 @@ def _length(call: Call) -> Value:
 
 @_rule("shape")
 def _shape(call: Call) -> Value:
-    other = Value(reported=flat(call.first).reported, each=call.first.each)
-    if not call.first.axis:
+    whole = flat(call.first)
+    # An average has the same shape whoever reported.
+    varies = whole.each or whole.opaque or whole.is_end or call.first.feels_absence
+    other = Value(reported=whole.reported and varies, each=call.first.each)
+    if not _rows(call.first).axis:
         return other
     sites = _length(Call(call.reading, "len", [call.first], {}))
     return Value(item=other, parts={call.first.dimension: sites})
+
+
+def _rows(value: Value) -> Value:
+    """A table has the length of its columns."""
+    return next((each for each in value.contents if each.axis), value) if value.is_table else value
 
 
 @_rule("range arange")
@@ -221,7 +270,8 @@ def _allocate_like(call: Call) -> Value:
     fill = call.option(1, "fill_value") if call.name in ("full_like", "fill") else None
     if call.first.axis:
         return per_site(fill or OUTSIDE, call.first.axis)
-    return blend([fill or OUTSIDE])
+    length = Value(known=length_of(call.first.known))
+    return blend([fill or OUTSIDE]).but(known=sequences.blank_of_length(length))
 
 
 @_rule("enumerate")
@@ -379,8 +429,8 @@ def _table(call: Call) -> Value:
     if columns:
         pair_up(call.reading, list(call.first.parts.values()))
     elif call.name == "DataFrame" and call.first.axis and not call.first.key:
-        return sequences.transposed(call.reading, call.first)
-    return call.first
+        return sequences.transposed(call.reading, call.first).but(is_table=True)
+    return call.first.but(is_table=bool(columns))
 
 
 # Reductions
@@ -414,8 +464,16 @@ def _sum(call: Call) -> Value:
     start = call.option(1, "start")
     if start and start.is_list:
         return call.first
+    if call.first.is_partial:
+        call.reading.fills_in()
     result = _reduced(call, total)
     return per_site(result, call.first.axis) if call.name in ("cumsum", "accumulate") else result
+
+
+@_rule("backward")
+def _backward(call: Call) -> Value:
+    """Called once for each site, it adds up their gradients."""
+    return total(call.reading, call.first, Axis.REPORTED if call.first.each else None)
 
 
 @_rule(
@@ -434,7 +492,9 @@ def _mean(call: Call) -> Value:
 def _norm(call: Call) -> Value:
     call.arguments = call.arguments[:1]
     is_site_by_site = call.first.axis and call.option(1, "axis", "dim")
-    return per_site(blend([call.first]), call.first.axis) if is_site_by_site else _mean(call)
+    if is_site_by_site:
+        return per_site(blend([call.first]), call.first.axis)
+    return _mean(call).but(opaque=call.first.is_partial)  # it grows, but slower than a total
 
 
 @_rule("max min maximum minimum clip clamp")
@@ -447,7 +507,7 @@ def _extreme(call: Call) -> Value:
         if call.first.axis is Axis.PADDED:
             return _reduced(call, average)
         return iterated(reading, call.first).but(each=call.first.each, home=None)
-    result = _any_function(call)
+    result = _site_by_site(call)
     bounds = [each for each in call.all if each.is_outside and reading.is_site_count(each)]
     return result.but(from_all=True) if bounds and result.counted else result
 

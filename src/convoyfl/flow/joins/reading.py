@@ -28,6 +28,7 @@ class Reading:
         self.node = 0  # the identity of the expression being read
         self.loops: list[Loop] = []
         self.reads_absent = False
+        self.is_later_round = False  # one that is taken to have every site
         self.checks_presence = False  # the code has asked whether some site is there
         self.doubts: dict[Doubt, bool] = {}  # each with whether it may yet be withdrawn
         self._everyone = set(attendance.everyone)
@@ -57,6 +58,11 @@ class Reading:
         for doubt in doubts:
             if doubt in self.doubts and doubt.suspicion is Suspicion.SITE_COUNT:
                 self.doubts[doubt] = False
+
+    def fills_in(self) -> None:
+        """Note that a search of `inputs` gives a filler when made for an absent site."""
+        if self.loops and self.loops[-1].axis is Axis.ALL:
+            self.loops[-1].axis = Axis.PADDED
 
     # What live values say about the sites
 

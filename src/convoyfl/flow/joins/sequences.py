@@ -66,6 +66,20 @@ def pair_up(reading: Reading, lists: Sequence[Value]) -> None:
                 reading.doubt("pairs `inputs` with a list that is not made from it", certain=True)
 
 
+def check_columns(reading: Reading, given: Value) -> None:
+    """Check an array that is fed to a model, which knows its columns only by position."""
+    if given.is_partial and given.dimension:
+        reading.doubt("puts the results side by side for a model that has columns for every site")
+
+
+def check_table(reading: Reading, operands: Sequence[Value]) -> None:
+    """Check operands among which a table's rows may be matched with a list of numbers."""
+    if any(each.is_table and each.feels_absence for each in operands):
+        numbers = [each for each in operands if reading.has_number_for_all(each) and not each.key]
+        if numbers:
+            reading.doubt("pairs `inputs` with a list that is not made from it")
+
+
 def unpack(reading: Reading, container: Value, names: int, starred: int | None) -> list[Value]:
     """The values that `a, b, *rest = container` binds."""
     if container.is_partial and not container.dimension and (starred is None or names > 2):
@@ -127,6 +141,8 @@ def with_item(reading: Reading, container: Value, index: Value, item: Value) -> 
     changed = container.but(known=UNKNOWN)
     item = item.but(home=None, carried=())
     if _is_constant_key(index) and not container.axis:
+        if container.is_table and not item.key and (item.axis or reading.has_item_for_all(item)):
+            pair_up(reading, [*(each for each in container.contents if each.axis), item])
         kept = container.item or (None if container.parts else element(reading, container))
         return changed.but(parts={**container.parts, index.known: item}, item=kept)
     is_new = not (container.stored or container.contents or container.axis)
@@ -265,6 +281,8 @@ def _is_constant_key(index: Value) -> bool:
 
 def _holds_zeros(container: Value) -> bool:
     live = container.known
+    if is_array(live):
+        return not live.any()
     items = live.values() if type(live) is dict else live if type(live) is list else [None]
     return all(isinstance(each, int | float) and each == 0 for each in items)
 

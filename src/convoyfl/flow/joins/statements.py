@@ -196,7 +196,7 @@ class Reader(Calls):
     # Loops
 
     def _for(self, node: ast.For, scope: Scope) -> None:
-        source = self.iterable(node.iter, scope)
+        source = self.iterable(node, scope)
 
         def body() -> None:
             item = iterated(self.reading, source)

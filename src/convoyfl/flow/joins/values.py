@@ -29,7 +29,7 @@ class Axis(Enum):
 class Suspicion(IntEnum):
     """How much a factor looks like knowledge of the sites."""
 
-    RATE = 1  # a plain fraction, which is innocent as the size of an update to stored state
+    RATE = 1  # a plain fraction, which is innocent as the size of a descent from stored state
     WEIGHT = 2  # a divisor or a site's weight, which may have been chosen with all sites in mind
     SITE_COUNT = 3
 
@@ -65,6 +65,7 @@ class Value:
     position: bool = False
     filtered: bool = False  # covers only the sites that passed a test
     running: bool = False  # a total that was added to stored state
+    opaque: bool = False  # made from all the results by an unknown rule, so it may be a total
     from_all: bool = False  # made from the number of all the sites
     shares: int = 0  # how often it was multiplied by shares that are whole only with every site
     factor: Doubt | None = None  # harmless unless this value goes into a total
@@ -82,6 +83,7 @@ class Value:
     key: "Value | None" = None  # stands for all the keys of a dict
     parts: Mapping[Hashable, "Value"] = field(default_factory=dict)  # items with constant keys
     is_list: bool = False  # so `*` repeats it and `+` extends it
+    is_table: bool = False  # its `parts` are columns, which are matched up row by row
 
     home: Slot | None = None  # the variable that a change in place would also change
     is_part: bool = False  # of its home, rather than the whole
@@ -137,6 +139,7 @@ def blend(values: Iterable[Value]) -> Value:
         position=any(each.position for each in flats),
         filtered=any(each.filtered for each in flats),
         running=any(each.running for each in flats),
+        opaque=any(each.opaque for each in flats),
         from_all=any(each.from_all for each in flats),
         shares=max((each.shares for each in flats), default=0),
         factor=strongest(each.factor for each in flats),
@@ -179,6 +182,7 @@ def either(first: Value, second: Value) -> Value:
         key=shaped.key or other.key,
         parts=parts,
         is_list=shaped.is_list,
+        is_table=shaped.is_table,
         home=first.home if first.home == second.home else None,
         is_part=first.is_part,
     )

@@ -128,8 +128,11 @@ class _Walk:
             else:
                 memory.writes = dict(state)
                 # A later round is checked for its own absences when it has any.
+                was_later = self._reading.is_later_round
+                self._reading.is_later_round = was_later or bool(at_site)
                 self._step(name, *([_inputs(Axis.ALL, {})] if at_site else []))
                 self._follow(name, memory.writes)
+                self._reading.is_later_round = was_later
 
 
 def _inputs(axis: Axis, attributes: Mapping[str, Value]) -> Value:
