@@ -77,8 +77,11 @@ def _all_at_once(models: list[Any], blend: Blender) -> Any:
 
 
 def _shares(weights: Iterable[float]) -> list[float]:
-    numbers = [float(weight) for weight in weights]
-    for index, weight in enumerate(numbers):
+    numbers = []
+    for index, weight in enumerate(weights):
+        if not hasattr(weight, "__float__"):
+            raise BadModel("The weight of ", index, f" is a {type(weight).__name__}, not a number.")
+        numbers.append(weight := float(weight))
         if not 0 <= weight < math.inf:
             raise BadModel("The weight of ", index, f" is {weight}. Weights must be 0 or more.")
     total = math.fsum(numbers)
