@@ -109,6 +109,8 @@ VIEWS = {
     "frame's dates": lambda p: p["frame"]["seen"][1:],
     "frame's values": lambda p: p["frame"]["age"].to_numpy(),
     "estimator's rows": lambda p: p["neighbours"]._fit_X[:2],
+    "frame's text": lambda p: p["frame"]["name"][:2],
+    "whole in a model": lambda p: torch.nn.Embedding.from_pretrained(p["tensor"]),
     "buffer of a model": lambda p: torch.nn.ParameterList([torch.nn.Parameter(p["tensor"][:2])]),
 }
 
@@ -120,7 +122,9 @@ def private():
         "rows": np.ones((100, 2)),
         "tensor": torch.ones(9, 2),
         "loader": torch.utils.data.DataLoader(rows),
-        "frame": pd.DataFrame({"age": [1.0, 2, 3], "seen": pd.date_range("2020", periods=3)}),
+        "frame": pd.DataFrame(
+            {"age": [1.0, 2, 3], "seen": pd.date_range("2020", periods=3), "name": list("abc")}
+        ),
         "neighbours": KNeighborsRegressor(1).fit(np.eye(3), [1, 2, 3]),
         "linear": Ridge().fit(np.eye(3), np.eye(3)),
         "model": torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)),

@@ -1,10 +1,12 @@
 """What the imports and the callable build after a restart is what they first built."""
 
+import time
+
 import numpy as np
 import pytest
 from flows import kept
 from lives import Site
-from support import write
+from support import until, write
 
 from convoyfl.errors import StorageError
 from convoyfl.messages import files_of
@@ -56,15 +58,18 @@ def test_names_and_times_that_the_top_level_computes_stay_as_they_were(site):
         from datetime import datetime
         NAME = f"run-{time.time_ns()}"
         STARTED = datetime.now()
+        CONFIG = {"run": datetime.now().isoformat(), "load_seconds": time.time() % 1}
         UNUSED = [time.time_ns()]
         class Settings:
             out = f"out-{os.getpid()}"
         def build():
             return {"log": f"{NAME}.log", "clock": {"start": time.perf_counter()}}
         def step(flow):
-            return NAME, STARTED, Settings.out, flow.log, flow.clock
+            return NAME, STARTED, CONFIG, Settings.out, flow.log, flow.clock
     """)
     first = stamped.live([1])
+    ended = time.time()
+    until(lambda: time.time() > ended + 2)  # past the slack with which a time counts as recent
     assert stamped.live([2], first.saved).outputs == first.outputs
 
 

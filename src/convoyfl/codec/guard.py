@@ -85,8 +85,6 @@ class Guard:
             raise Refused(value, problem)
 
     def _check_memory(self, value: Any) -> None:
-        if has_weights(type(value)):
-            self._memory.models.append(value)
         if has_memory(type(value)) and (name := self._memory.owner(value)):
             raise Refused(
                 value,

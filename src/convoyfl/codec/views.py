@@ -5,6 +5,7 @@ weights are the exception: `state_dict()` gives views of them, and handing those
 """
 
 from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -33,6 +34,9 @@ def extents_of(value: Any) -> Iterator[Extent]:
         yield from _tensor_extent(value)
     elif _is_frame(type(value)):  # without its index, which all that is computed from it shares
         for block in value._mgr.blocks:
+            # Arrow's copies share memory too, so for text this record of a block's views tells.
+            if hasattr(block.values, "_pa_array") and getattr(block, "refs", None) is not None:
+                yield Extent("pandas", id(block.refs), id(block.refs) + 1)
             holders = (getattr(block.values, name, None) for name in ("_ndarray", "_data"))
             yield from extents_of(next((h for h in holders if h is not None), block.values))
 
@@ -60,7 +64,8 @@ def has_memory(kind: type) -> bool:
 @per_type
 def has_weights(kind: type) -> bool:
     models = "torch.nn.modules.module.Module", "sklearn.base.BaseEstimator"
-    return is_optimizer_type(kind) or has_base(kind, *models, "torch.nn.parameter.Parameter")
+    is_model = has_base(kind, *models, "torch.nn.parameter.Parameter")
+    return is_model or is_optimizer_type(kind) or kind is OrderedDict
 
 
 def _weights_of(model: Any) -> Iterable[Any]:
@@ -68,8 +73,10 @@ def _weights_of(model: Any) -> Iterable[Any]:
         return [model]
     if is_optimizer_type(type(model)):
         return walk(list(model.state.values()))
+    if type(model) is OrderedDict:  # a `state_dict()`, perhaps of a model that is not private
+        return model.values() if hasattr(model, "_metadata") else ()
     # Not all that an estimator keeps: some keep their training rows.
-    names = ("_parameters", "_buffers", "coef", "intercept")
+    names = ("_parameters", "_buffers", "coef", "intercept", "cluster_centers", "components")
     return walk([value for name, value in vars(model).items() if name.startswith(names)])
 
 
@@ -90,13 +97,13 @@ class Extents:
 
 
 class PrivateMemory:
-    """That of one hand-over. `models` are those seen so far, private or on their way out."""
+    """That of one hand-over. `models` are the private objects that may have weights."""
 
     def __init__(self) -> None:
         self.models: list[Any] = []
         self._loose: list[tuple[str, Extents]] = []
         self._in_data_sets: list[tuple[str, Extents]] = []
-        self._weights: list[Extents] = []
+        self._weights: Extents | None = None
 
     def __bool__(self) -> bool:
         return bool(self._loose or self._in_data_sets)
@@ -116,8 +123,6 @@ class PrivateMemory:
         return None
 
     def _is_weights(self, private: Extent) -> bool:
-        if self.models:
-            self._weights.append(Extents(w for model in self.models for w in _weights_of(model)))
-            self.models = []
-        found = (each for weights in self._weights for each in weights.overlapping(private))
-        return any(map(private.lies_in, found))
+        if self._weights is None:  # only now, since most hand-overs have no view at all
+            self._weights = Extents(each for model in self.models for each in _weights_of(model))
+        return any(map(private.lies_in, self._weights.overlapping(private)))

@@ -8,10 +8,8 @@ They are left out. Clock readings are then saved and put back, and ids follow th
 import marshal
 import os
 import re
-import time
 from collections import defaultdict
 from collections.abc import Container
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -22,13 +20,12 @@ if TYPE_CHECKING:
 _AN_ADDRESS = id(object())
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = _AN_ADDRESS // 2, _AN_ADDRESS * 2
 
-_STARTED, _STARTED_MONOTONIC = time.time() - 1, time.monotonic() - 1
-_NAMES_A_TIME = re.compile(r"time|start|began|clock|stamp|since|last|created|_at$|^_?(t0|tic)$")
 _NAMES_A_PROCESS = re.compile(r"pid|process|owner", re.IGNORECASE)
+_ADDRESS = re.compile(r"(?<!\d)\d{14,15}(?!\d)|0x[0-9a-f]{9,12}")
 _MADE_UP = re.compile(
-    r"(?<!\d)\d{14,15}(?!\d)|0x[0-9a-f]{9,12}"  # addresses
-    r"|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # UUIDs
-    r"|\d\d[-_:]\d\d[-_:]\d\d|\d{8}[-_T]\d{6}"  # times of day
+    _ADDRESS.pattern
+    + r"|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # UUIDs
+    + r"|(?<![\d-])\d\d[-:]\d\d[-:]\d\d"  # times of day
 )
 
 
@@ -42,26 +39,15 @@ def is_process_id(name: object, value: object) -> bool:
     return type(value) is int and value == os.getpid() and bool(_NAMES_A_PROCESS.search(str(name)))
 
 
-def is_clock_reading(name: object, value: Any) -> bool:
-    """Whether it is a time since this process began. A monotonic one looks like any number."""
-    if type(value) is datetime:
-        value = value.timestamp() if value.year > 2000 else 0
-    if type(value) not in (float, int):
-        return False
-    if value >= _STARTED:
-        return bool(value <= time.time() + 1)
-    return bool(
-        _STARTED_MONOTONIC <= value <= time.monotonic()
-        and type(value) is float
-        and _NAMES_A_TIME.search(str(name))
-    )
-
-
 def steady(node: "Node", tokens: list[Any]) -> list[Any]:
-    """Less the parts of a library's texts that it made up anew in this process."""
-    if not node.in_library:
+    """Less what a library made up anew in this process: in its attributes, and its sets of names.
+
+    Its lists and dicts are taken as they are, since they may hold the user's data.
+    """
+    if not node.in_library or not (node.label == "__dict__" or type(node.value) is set):
         return tokens
-    return [_MADE_UP.sub("", each) if type(each) is str else each for each in tokens]
+    pattern = _MADE_UP if node.label == "__dict__" else _ADDRESS
+    return [pattern.sub("", each) if type(each) is str else each for each in tokens]
 
 
 class Fingerprints:
@@ -82,8 +68,10 @@ class Fingerprints:
     def finish(self, known: Container[int]) -> None:
         """Call after a walk, when `known` has the address of every object that it found."""
         for root, node, tokens in self._with_addresses:
+            # A library's tables by `id` also have entries for objects that are gone.
+            is_table = node.in_library and type(node.value) is not list
             tokens = [
-                None if is_address(each) and (node.in_library or each in known) else each
+                None if is_address(each) and (is_table or each in known) else each
                 for each in tokens
             ]
             self._add(root, node.key, tokens)

@@ -7,18 +7,19 @@ from edited code or other data, thus gives the same key to the object in the sam
 
 import marshal
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from convoyfl.codec.code import functions_in, nested_code
+from convoyfl.codec.code import nested_code
+from convoyfl.messages import new_hash
 from convoyfl.recovery import memory, paths
+from convoyfl.recovery.clock import Clock, names_a_duration
 from convoyfl.recovery.fingerprints import (
     Fingerprints,
     is_address,
-    is_clock_reading,
     is_process_id,
     of_area,
     steady,
@@ -26,6 +27,8 @@ from convoyfl.recovery.fingerprints import (
 from convoyfl.recovery.kinds import Kinds, code, containers, files, handles, objects
 from convoyfl.recovery.kinds.arrays import OverMemory
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Namespace, Unsavable, pairs
+
+_FEW = 16
 
 PRIVATE = "self"  # the start of the private attributes' roots, as in "self.rows"
 
@@ -82,7 +85,8 @@ class Area:
     def __init__(self, region: memory.Region, members: list[Node], digest: object) -> None:
         self.region = region
         self.members = members
-        self.digest = digest
+        self.digest = digest  # of its bytes, to notice a change
+        self.content: object = [digest]  # of its values, to tell it from another build's
         self.key = _hash("memory", members[0].key)
         self.root = members[0].root
         self.is_changed = False
@@ -108,7 +112,8 @@ class Area:
 
 
 class FirstBuild:
-    def __init__(self, kinds: Kinds, digest: Callable[[memory.Bytes], str]) -> None:
+    def __init__(self, kinds: Kinds, digest: Callable[[memory.Bytes], str], clock: Clock) -> None:
+        self._clock = clock
         self.kinds = kinds
         self.digest = digest
         self.nodes: dict[int, Node] = {}  # by the id of their objects
@@ -119,7 +124,8 @@ class FirstBuild:
         self.fingerprints = Fingerprints()
         # What the build could not make alike again, and so is saved as if a step had changed it.
         self.unsteady: list[tuple[Node, Sequence[Any]]] = []
-        self._unused_roots: set[str] = set()
+        self._globals: dict[str, str] = {}  # the roots that are data in a module, with their names
+        self._words: set[str] = set()
 
     def add_private(self, private: dict[str, Any]) -> list[Node]:
         """Returns the new nodes, the first of which is that of the dict itself."""
@@ -128,25 +134,25 @@ class FirstBuild:
     def add_modules(self, modules: dict[str, types.ModuleType]) -> list[Node]:
         """`modules` has each under the name with which its roots are to start."""
         tops = [self._top(modules[name], code.MODULE, name) for name in sorted(modules)]
-        words = _words_in_functions(modules.values())
-        self._unused_roots |= {
-            f"{top.root}.{name}"
-            for top in tops
-            for name, value in code.MODULE.entries(top.value).items()
-            if name not in words and not isinstance(value, type | types.FunctionType)
-        }
+        for top in tops:
+            self._words |= _words_in_functions(top.value)
+            self._globals |= {
+                f"{top.root}.{name}": name
+                for name, value in code.MODULE.entries(top.value).items()
+                if not issubclass(type(value), type | types.FunctionType)
+            }
         return self._walk(tops, enters_code=True)
 
     def is_checked(self, root: str) -> bool:
         """A global that no function names only served the top level, so it need not be alike."""
-        return root not in self._unused_roots
+        return root not in self._globals or self._globals[root] in self._words
 
     def sums(self, is_saved: Callable[[Area], bool] = lambda area: False) -> dict[str, int]:
         """Each root's fingerprint. Memory that a restart overwrites need not be built alike."""
         sums = dict(self.fingerprints.by_root)
         for area in self.areas:
             if not is_saved(area):
-                sums[area.root] = (sums[area.root] + of_area(area.key, area.digest)) % 2**64
+                sums[area.root] = (sums[area.root] + of_area(area.key, area.content)) % 2**64
         return {root: each for root, each in sums.items() if self.is_checked(root)}
 
     def _top(self, value: Any, kind: Kind, name: str) -> Node:
@@ -155,6 +161,7 @@ class FirstBuild:
 
     def _walk(self, queue: list[Node], enters_code: bool) -> list[Node]:
         """Breadth first, so that paths are short. What unused globals alone hold comes last."""
+        self._clock.wind()
         found: list[Node] = []
         postponed: list[Node] = []
         for batch in (queue, postponed):
@@ -173,19 +180,27 @@ class FirstBuild:
         try:
             held = node.held = kind.held(value)
             node.signature = kind.signature(value)
-            # A seal is slow to take, and serves as both.
-            own = node.signature if kind is objects.SEALED else kind.fingerprint(value)
+            own = kind.fingerprint(value)
             doubt = kind.doubt(value)
         except Exception:
             kind = node.kind = handles.OPAQUE
             held = node.held = ()
             own, doubt = None, kind.doubt(value)
-        if doubt and self.is_checked(node.root):
+        if doubt:
             self.doubts.append((node, doubt))
         if kind.is_output:
             self.outputs.append(node)
         if isinstance(kind, objects.Instance):
             node.in_library = not self.kinds.is_own(type(value).__module__)
+        if isinstance(kind, Namespace):
+            held = self._without_unsteady_entries(node)
+        elif (
+            type(value) is list
+            and len(held) <= _FEW
+            and any(self._clock.is_reading("", x) for x in held)
+        ):
+            self.unsteady.append((node, ()))
+            held = ()
         if issubclass(type(value), set | frozenset):
             tokens = self._tokens_of_set(node)
         elif ATOMS.issuperset(map(type, held)):
@@ -195,8 +210,6 @@ class FirstBuild:
                 item if type(item) in ATOMS else self._token(node, label, item, queue, enters_code)
                 for label, item in zip(kind.labels(value, held), held, strict=True)
             ]
-        if isinstance(kind, Namespace):
-            self._leave_out_unsteady(node, tokens)
         self._add_fingerprint(node, own, tokens)
 
     def _token(
@@ -207,7 +220,7 @@ class FirstBuild:
         if node is None:
             kind = self.kinds.of(item)
             if kind.is_constant:
-                return (None if is_clock_reading("", item) else kind.fingerprint(item),)
+                return (kind.fingerprint(item),)
             if not enters_code and (place := code.own_name(item, kind)):
                 return (place[1],)  # it belongs to its module, whatever else refers to it
             if is_address(label):
@@ -232,16 +245,19 @@ class FirstBuild:
             tokens.append(kind.fingerprint(item) if kind else item)
         return sorted(steady(node, tokens), key=repr)
 
-    def _leave_out_unsteady(self, node: Node, tokens: list[Any]) -> None:
-        keys = []
-        for at, (key, item) in enumerate(pairs(node.held), len(tokens) // 2):
-            if is_clock_reading(key, item):
-                tokens[at] = None
-                keys.append(key)
-            elif is_process_id(key, item):
-                tokens[at] = None
+    def _without_unsteady_entries(self, node: Node) -> Sequence[Any]:
+        """What it holds, with None for each value that differs between any two processes."""
+        held, keys = node.held, []
+        for at, (key, item) in enumerate(pairs(node.held), len(held) // 2):
+            is_time = self._clock.is_reading(key, item) or (
+                type(key) is str and names_a_duration(key)
+            )
+            if is_time or is_process_id(key, item):
+                held = [*held[:at], None, *held[at + 1 :]]
+                keys += [key] if is_time else []
         if keys:
             self.unsteady.append((node, keys))
+        return held
 
     def _add_fingerprint(self, node: Node, own: object, tokens: list[Any]) -> None:
         if node.parent is None:  # each of its entries is a root
@@ -250,7 +266,7 @@ class FirstBuild:
                 self.roots.add(root)
                 if node.root == PRIVATE or type(token) is not list:
                     self.fingerprints.add(root, node, [token])
-        elif not (isinstance(node.kind, code.Function) and not any(tokens)):
+        elif not _says_nothing(node, tokens):
             self.fingerprints.add(node.root, node, [node.kind.name, own, *tokens])
 
     def _add_areas(self, nodes: list[Node]) -> None:
@@ -266,11 +282,29 @@ class FirstBuild:
                 digest = region.size if is_written else files.fingerprint_of_file(path)
             else:
                 digest = self.digest(region.read())
-            self.areas.append(Area(region, members, digest))
+            area = Area(region, members, digest)
+            if not path and all(isinstance(each.value, np.ndarray) for each in members):
+                area.content = [_content(each.value, area) for each in members]
+            self.areas.append(area)
+
+
+def _says_nothing(node: Node, tokens: list[Any]) -> bool:
+    """Most of a module's globals are plain functions, which then need no stored fingerprint."""
+    if isinstance(node.kind, code.Function):
+        return tokens[1:] == [None]
+    return node.kind is containers.DICT and not tokens
 
 
 def _hash(label: Label, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(marshal.dumps(label, 2), seed)
+
+
+def _content(array: Any, area: Area) -> object:
+    """Equal for equal values: an array read back from a cache need not lie as it first did."""
+    is_all = array.flags.c_contiguous and array.nbytes == area.region.size
+    if is_all or array.nbytes > area.region.size or len(area.members) > _FEW:
+        return area.digest
+    return new_hash(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def _huge_file(region: memory.Region) -> str | None:
@@ -283,19 +317,12 @@ def _huge_file(region: memory.Region) -> str | None:
     return None
 
 
-def _words_in_functions(modules: Collection[types.ModuleType]) -> set[str]:
-    """The names, and the texts that `getattr` could make names of."""
-    names = {module.__name__ for module in modules}
-    values = [value for module in modules for value in vars(module).values()]
-    words: set[str] = set()
-    seen: set[int] = set()
-    for value in values:
-        if issubclass(type(value), type):
-            if value.__module__ in names and id(value) not in seen:
-                seen.add(id(value))
-                values += vars(value).values()
-            continue
-        for function in functions_in(value):
-            for each in nested_code(function.__code__):
-                words.update(each.co_names, (text for text in each.co_consts if type(text) is str))
-    return words
+def _words_in_functions(module: types.ModuleType) -> set[str]:
+    """The names in its functions, and the texts that `getattr` could make names of."""
+    try:
+        top_level = module.__spec__.loader.get_code(module.__name__)  # type: ignore[union-attr]
+        _, *inner = nested_code(top_level)
+    except Exception:  # with no code to read, any of its globals may be in use
+        return set(vars(module))
+    texts = (each for code in inner for each in code.co_consts if type(each) is str)
+    return {*texts, *(name for code in inner for name in code.co_names)}

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,14 @@ from convoyfl.messages import OwnState, encode, files_of, new_hash
 from convoyfl.recovery import constants, format1, rebuilding, record
 from convoyfl.recovery.chance import Chance
 from convoyfl.recovery.changes import Changes
+from convoyfl.recovery.clock import Clock
 from convoyfl.recovery.first_build import PRIVATE, FirstBuild, Node
 from convoyfl.recovery.imports import ImportWatch
-from convoyfl.recovery.kinds import Kinds
+from convoyfl.recovery.kinds import Kinds, handles
+from convoyfl.recovery.kinds.base import Kind
 from convoyfl.recovery.modules import OwnModules
 from convoyfl.recovery.outputs import Outputs
-from convoyfl.recovery.process import ProcessState, SharedGenerators
+from convoyfl.recovery.process import ProcessState, SharedGenerators, restore_import_path
 from convoyfl.recovery.reader import Misfit, Reader
 from convoyfl.recovery.record import Origin, Progress, Record
 from convoyfl.recovery.writer import FLOW, Problem, Writer
@@ -64,8 +66,6 @@ class OwnStateKeeper:
         self._is_same_source = saved is not None and saved.source == terms.source
         self._seed = (saved and saved.seed) or terms.seed or os.urandom(32)
         self._modules = OwnModules(vocabulary)
-        self._build = FirstBuild(Kinds(self._modules.is_own), shelf.digest)
-        self._changes = Changes(self._build)
         self._tops: list[Node] = []
         self._shipped_tops: list[str] = []
         self._is_importing = self._is_building = True
@@ -74,6 +74,9 @@ class OwnStateKeeper:
 
         stored = Record(saved.graph, shelf) if saved and saved.layout == record.LAYOUT else None
         self._origin = stored.origin() if stored else Origin()
+        self._clock = Clock(self._origin.computed)
+        self._build = FirstBuild(Kinds(self._modules.is_own), shelf.digest, self._clock)
+        self._changes = Changes(self._build)
         self._chance = Chance(self._seed, self._origin.births, self._modules.is_own)
         sizes = stored.progress.file_sizes if stored else {}
         self._outputs = Outputs(terms.folder, self._origin.built_files, sizes)
@@ -83,8 +86,10 @@ class OwnStateKeeper:
         shared = SharedGenerators()
         with self._outputs.shielded():
             older = self._build_first(load, saved if stored is None else None)
-        self._origin.built_files = self._outputs.built
-        self._process = ProcessState(self._modules.is_own, shared)
+            self._process = ProcessState(self._modules.is_own, shared)
+            if stored:
+                restore_import_path(stored.progress.process)
+                self._import_again()
         self.build = self._name_build()
         if stored:
             self._restore(stored)
@@ -93,6 +98,7 @@ class OwnStateKeeper:
             self.hidden = older.restore(self.private, vars(self.flow))
         else:
             self._outputs.begin(self._first_outputs(), terms.first_files)
+        self._origin.built_files = self._outputs.built
         self._is_building = False
         shelf.settle()
 
@@ -132,7 +138,8 @@ class OwnStateKeeper:
             graph = record.pack(packer, self._origin_as_bytes(), progress, script)
         finally:
             self._shelf.release()
-        problems = {node.root: Problem(node.path(), why) for node, why in self._build.doubts}
+        doubts = (each for each in self._build.doubts if self._build.is_checked(each[0].root))
+        problems = {node.root: Problem(node.path(), why) for node, why in doubts}
         unsaved = {
             root: self._sentence(each) for root, each in (problems | writer.problems).items()
         }
@@ -160,6 +167,8 @@ class OwnStateKeeper:
         self._watch.install()  # again, ahead of the finder of the flow's own modules
         if self._is_same_source:
             constants.put_back(origin.constants)
+        else:
+            origin.computed = self._clock.so_far()
         shipped = (
             sys.modules[name] for name in list(sys.modules) if self._modules.is_shipped(name)
         )
@@ -176,10 +185,12 @@ class OwnStateKeeper:
             self._tops.append(nodes[0])
             self._add_modules(nodes)
         self._is_importing = False
-        for name in origin.late_imports:
+        return saved
+
+    def _import_again(self) -> None:
+        for name in self._origin.late_imports:
             with suppress(ModuleNotFoundError):  # edited code has done away with it
                 importlib.import_module(name)
-        return saved
 
     def _add_modules(self, nodes: list[Node]) -> list[Node]:
         found = self._build.add_modules(self._modules.take_new())
@@ -241,7 +252,9 @@ class OwnStateKeeper:
 
         reader = Reader(stored.script, stored.buffer, found | self._anchors(), may_lose, main)
         try:
-            with without_collector():
+            # A factory that is called again may open its log as the callable does.
+            calls = any(each[1] == handles.REBUILT.name for each in stored.script.instructions)
+            with without_collector(), self._outputs.shielded() if calls else nullcontext():
                 vars(self.flow).update(reader.restore())
             self._process.restore(stored.progress.process)
         except Misfit as misfit:
@@ -287,8 +300,8 @@ class OwnStateKeeper:
     def _anchors(self) -> dict[int, Any]:
         return {1: self.flow, 2: vars(self.flow), 3: self.flow.runtime}
 
-    def _first_outputs(self) -> list[Any]:
-        return [node.value for node in self._build.outputs if not node.is_gone]
+    def _first_outputs(self) -> list[tuple[Kind, Any]]:
+        return [(node.kind, node.value) for node in self._build.outputs if not node.is_gone]
 
     def _origin_as_bytes(self) -> bytes:
         origin = self._origin

@@ -6,14 +6,9 @@ synced with each task. The callable runs again, and may open its log with "w" ag
 have appended more, which is cut off again where the file is the run's own.
 """
 
-import filecmp
-import gc
-import io
-import itertools
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +16,8 @@ from typing import Any
 
 from convoyfl.errors import StorageError
 from convoyfl.recovery import rebuilding
-from convoyfl.recovery.kinds.files import path_of
+from convoyfl.recovery.kinds.base import Kind
+from convoyfl.recovery.kinds.files import flushed, lasting_path_of
 from convoyfl.recovery.shelter import Shelter
 from convoyfl.store.folder import files_under
 
@@ -64,7 +60,7 @@ class Outputs:
         self.built = {name: _mark(self._folder / name) or _CHANGED for name in self._files()}
         self.built |= dict.fromkeys(changed, _CHANGED)
 
-    def begin(self, handles: Iterable[Any], record: Path) -> None:
+    def begin(self, handles: Iterable[tuple[Kind, Any]], record: Path) -> None:
         """After a build with no saved state: cut off what an earlier try of round 1 appended."""
         self.settle(handles)
         with _storage_errors():
@@ -75,20 +71,20 @@ class Outputs:
             elif self.sizes:
                 record.write_text(json.dumps(self.sizes))
 
-    def settle(self, handles: Iterable[Any]) -> None:
+    def settle(self, handles: Iterable[tuple[Kind, Any]]) -> None:
         """Put all that has been written on the disk, and note how much that is."""
         self.sizes = {}
         with _storage_errors():
             rebuilding.flush_all()
-            for handle in (*handles, *_log_files()):
-                if not hasattr(handle, "closed"):
-                    handle.flush()
-                elif not handle.closed and handle.writable():
-                    handle.flush()
-                    if path := path_of(handle):
-                        self._settle(handle, path)
+            files = [kind.flush(value) for kind, value in handles]
+            files += map(flushed, (*rebuilding.files(), *_log_files()))
+            for file in filter(None, files):
+                self._settle(file)
 
-    def _settle(self, handle: Any, path: Path) -> None:
+    def _settle(self, handle: Any) -> None:
+        path = lasting_path_of(handle)
+        if path is None:
+            return
         status = os.fstat(handle.fileno())
         mark = status.st_size, status.st_mtime_ns
         if self._synced.get(path) != mark:
@@ -111,7 +107,8 @@ def _storage_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"A file that the steps write could not be kept safe: {error.strerror}."
+            f"A file that the steps write, {str(error.filename)!r}, could not be kept safe: "
+            f"{error.strerror}."
         ) from None
 
 

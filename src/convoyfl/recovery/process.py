@@ -5,6 +5,7 @@ import operator
 import os
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,6 +34,10 @@ def _functions(module: str, getter: str, setter: str) -> _Switch:
     return _Switch(module, operator.methodcaller(getter), lambda m, v: getattr(m, setter)(v))
 
 
+def _extend_import_path(system: Any, saved: list[str]) -> None:
+    system.path[:0] = [each for each in saved if each not in system.path and os.path.exists(each)]
+
+
 def _read_keras_seeds(state: Any) -> list[int] | None:
     generator = state.get_global_attribute("global_seed_generator")
     return generator and generator.state.numpy().tolist()  # type: ignore[no-any-return]
@@ -50,6 +55,16 @@ _TWISTER_BYTES = 625 * 4  # its words, and its position among them
 _KERAS = "keras.src.backend.common.global_state"
 _SWITCHES = {
     "folder": _functions("os", "getcwd", "chdir"),
+    "import path": _Switch("sys", lambda m: m.path.copy(), _extend_import_path),
+    "decimal precision": _Switch(
+        "decimal",
+        lambda m: (m.getcontext().prec, m.getcontext().rounding),
+        lambda m, v: m.setcontext(m.Context(*v)),
+    ),
+    "scikit-learn": _Switch("sklearn", lambda m: m.get_config(), lambda m, v: m.set_config(**v)),
+    "torch products": _functions(
+        "torch", "get_float32_matmul_precision", "set_float32_matmul_precision"
+    ),
     "numpy errors": _Switch("numpy", lambda m: m.geterr(), lambda m, v: m.seterr(**v)),
     "torch dtype": _functions("torch", "get_default_dtype", "set_default_dtype"),
     "torch gradients": _functions("torch", "is_grad_enabled", "set_grad_enabled"),
@@ -63,8 +78,23 @@ _SWITCHES = {
     "cudnn benchmark": _attribute("torch", "backends.cudnn.benchmark"),
     # A restored hook has its number, which a new one must not take.
     "torch hooks": _attribute("torch", "utils.hooks.RemovableHandle.next_id"),
+    "keras policy": _Switch(
+        "keras",
+        lambda m: m.config.dtype_policy().name,
+        lambda m, v: m.config.set_dtype_policy(v),
+    ),
+    "keras names": _Switch(
+        _KERAS,
+        lambda m: dict(m.get_global_attribute("object_name_uids") or {}),
+        lambda m, v: m.set_global_attribute("object_name_uids", defaultdict(int, v)),
+    ),
     "keras seeds": _Switch(_KERAS, _read_keras_seeds, _write_keras_seeds),
 }
+
+
+def restore_import_path(saved: dict[str, Any]) -> None:
+    """Ahead of the rest, since the modules that steps imported may lie there."""
+    _extend_import_path(sys, saved["switches"].get("import path", []))
 
 
 class SharedGenerators:
@@ -175,11 +205,14 @@ def _numpy_words() -> bytes | None:
 
 
 def _read_switches() -> dict[str, Any]:
-    return {
-        name: switch.read(sys.modules[switch.module])
-        for name, switch in _SWITCHES.items()
-        if switch.module in sys.modules
-    }
+    found = {}
+    for name, switch in _SWITCHES.items():
+        if module := sys.modules.get(switch.module):
+            try:
+                found[name] = switch.read(module)
+            except (AttributeError, RuntimeError):  # this version, or this use of it, has none
+                continue
+    return found
 
 
 def _generators_in(module: str) -> list[tuple[str, Any]]:

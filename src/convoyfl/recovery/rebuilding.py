@@ -1,5 +1,6 @@
 """`rebuilt`: the flow's word that a restart may simply make an object again."""
 
+import io
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +32,8 @@ def rebuilt(factory: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs
     afresh after a restart. If it has a `flush` method, that is called after each of its node's
     rounds, so that what a counted round wrote survives a crash.
     """
+    # Copied first, since a constructor may take its options out of what it is given.
+    recipe = factory, tuple(map(_copy, arguments)), {k: _copy(v) for k, v in keywords.items()}
     made = factory(*arguments, **keywords)
     if _is_recording:
         key = id(made)
@@ -42,8 +45,12 @@ def rebuilt(factory: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs
             def find() -> Any:
                 return made
 
-        _records[key] = _Record(find, (factory, arguments, keywords))
+        _records[key] = _Record(find, recipe)
     return made
+
+
+def _copy(argument: Any) -> Any:
+    return argument.copy() if type(argument) is dict else argument
 
 
 def start_recording() -> None:
@@ -63,5 +70,12 @@ def recipe_of(value: Any) -> tuple[Any, ...]:
 def flush_all() -> None:
     for record in list(_records.values()):
         if callable(flush := getattr(record.find(), "flush", None)):
-            with suppress(ValueError):  # a step has closed it
+            with suppress(ValueError, TypeError):  # it is closed, or is another kind of `flush`
                 flush()
+
+
+def files() -> list[Any]:
+    """The open files that these objects have among their attributes."""
+    owners = (record.find() for record in list(_records.values()))
+    parts = (part for owner in owners for part in getattr(owner, "__dict__", {}).values())
+    return [part for part in parts if issubclass(type(part), io.IOBase)]

@@ -11,6 +11,7 @@ from convoyfl.codec.buffers import Packer, unpack
 from convoyfl.codec.shelf import IN_MESSAGE, Shelf
 from convoyfl.messages import Packed
 from convoyfl.recovery import constants
+from convoyfl.recovery.clock import Period
 from convoyfl.recovery.memory import Bytes
 from convoyfl.recovery.script import Script
 
@@ -24,6 +25,7 @@ class Origin:
     births: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `Chance`
     late_imports: list[str] = field(default_factory=list)  # the user's modules that steps imported
     constants: "constants.Values" = field(default_factory=dict)
+    computed: Period | None = None  # when those were
     fingerprints: dict[str, int] = field(default_factory=dict)  # by root, less changed memory
     built_files: dict[str, tuple[int, int]] = field(default_factory=dict)  # see `Outputs`
     salt: bytes = b""  # of all reseedings so far, for generators that are yet to be imported

@@ -7,16 +7,18 @@ is copied. Any other gets a second name, which costs nothing and outlasts its de
 import filecmp
 import gc
 import io
-import itertools
 import os
 import shutil
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from convoyfl.errors import StorageError
 from convoyfl.recovery.kinds.files import path_of
 from convoyfl.store.folder import files_under, sync
 
+_SQLITE = b"SQLite format 3\0"
+_SQLITE_OWN = ("-wal", "-shm", "-journal")
 _NAME = ".kept-by-convoyfl"
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
@@ -35,7 +37,10 @@ class Shelter:
         self._outer_copies = self._root / "outside"
 
     def take_in(self, written: list[str], others: list[str]) -> None:
-        for name in written:
+        # A database in WAL mode is whole only with its log, and may have changed only there.
+        bases = {name.removesuffix("-wal") for name in written}
+        both = (name + ending for name in bases for ending in ("", "-wal"))
+        for name in filter(lambda name: (self._folder / name).is_file(), both):
             copy = self._copy_of(name)
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +66,7 @@ class Shelter:
                 writers = [each for each, at in handles if at == path and each.writable()]
                 _put_back(self._copy_of(name), path, writers, path in foreign)
         for name, _ in files_under(self._links):
-            if not (self._folder / name).exists():
+            if not (self._folder / name).exists() and not name.endswith(_SQLITE_OWN):
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._links / name).replace(self._folder / name)
         shutil.rmtree(self._root, ignore_errors=True)
@@ -75,10 +80,16 @@ def _put_back(copy: Path, path: Path, writers: list[Any], is_foreign: bool) -> N
     """Into the file as it now stands, which the new handles have open."""
     for writer in writers:
         writer.flush()
-    if is_foreign:
-        # A database or the like has it open, and would not survive other bytes in it.
-        if path.stat().st_size < copy.stat().st_size:
-            shutil.move(copy, _free_name(path))
+    if path.name.endswith(_SQLITE_OWN):
+        return  # read along with the copy of its database
+    if _is_sqlite(copy) and path.exists():
+        import sqlite3
+
+        # Through SQLite, so that the callable's connection sees it as another's commit.
+        with closing(sqlite3.connect(copy)) as source, closing(sqlite3.connect(path)) as target:
+            source.backup(target, progress=_refuse_to_wait)
+    elif is_foreign:
+        _put_back_under_a_library(copy, path)
     elif not (path.exists() and filecmp.cmp(path, copy, shallow=False)):
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(copy, path)
@@ -87,9 +98,29 @@ def _put_back(copy: Path, path: Path, writers: list[Any], is_foreign: bool) -> N
             writer.seek(0, os.SEEK_END)
 
 
-def _free_name(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.before-restart-{count}") for count in itertools.count(1))
-    return next(name for name in names if not name.exists())
+def _put_back_under_a_library(copy: Path, path: Path) -> None:
+    """C code has the file open, and would not survive other bytes in it."""
+    if path.stat().st_size < copy.stat().st_size:
+        path.unlink()  # so that the library goes on writing to its own, which nobody will see
+        shutil.copyfile(copy, path)
+        raise StorageError(
+            f"This node's worker was restarted, and its callable started the file {path.name!r} "
+            "afresh, though steps had written to it. The file has been put back. Have the "
+            'callable open it with "a", or have each step open it.'
+        )
+
+
+def _is_sqlite(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE)) == _SQLITE
+
+
+def _refuse_to_wait(status: int, remaining: int, total: int) -> None:
+    if status in (5, 6):  # SQLITE_BUSY and SQLITE_LOCKED
+        raise StorageError(
+            "This node's worker was restarted, and its callable has left a transaction open in a "
+            "database that steps had written to. Have it call commit()."
+        )
 
 
 def _open_paths(but: set[int]) -> set[Path]:

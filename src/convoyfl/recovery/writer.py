@@ -46,7 +46,7 @@ class Writer:
         self, build: FirstBuild, anchors: Mapping[int, Any], spell: Callable[[str], str]
     ) -> None:
         self.problems: dict[str, Problem] = {}  # by root
-        self.outputs: list[Any] = []
+        self.outputs: list[tuple[Kind, Any]] = []
         self.classes: set[type] = set()  # of the private attributes' objects
         self._build = build
         self._spell = spell
@@ -58,6 +58,7 @@ class Writer:
         self._memory: list[Piece] = []
         self._with_addresses: list[_Fill] = []
         self._under_way: dict[int, tuple[Sequence[Any], int]] = {}
+        self._path: list[Any] = []  # the objects whose visits are under way
         self._is_whole = False
         for key, value in anchors.items():
             self._make(value, "", key, None)
@@ -121,7 +122,8 @@ class Writer:
         return self._parts([value])[0]
 
     def _run(self, visit: Iterator[Any], value: Any, start: str | Node) -> None:
-        visits, values = [visit], [value]
+        visits = [visit]
+        values = self._path = [value]
         while visits:
             try:
                 child = next(visits[-1], None)
@@ -138,9 +140,9 @@ class Writer:
 
     def _visit(self, value: Any, is_due: bool = False) -> Iterator[Any]:
         node = self._build.nodes.get(id(value))
-        kind = node.kind if node else self._build.kinds.of(value)
+        kind = node.kind if node else self._build.kinds.of(value).held_by(self._path)
         if kind.is_output:
-            self.outputs.append(value)
+            self.outputs.append((kind, value))
         is_whole = node is None or self._is_whole
         if id(value) not in self._numbers:
             if node and (place := code.own_name(value, kind)):

@@ -33,10 +33,16 @@ _CONSTANTS = (
     *("types.GenericAlias", "types.UnionType", "typing._Final", "typing.TypeVar"),
     *("numpy.generic", "numpy.dtype", "numpy.ufunc"),
     *("torch.dtype", "torch.device", "torch.Size", "torch.layout", "torch.memory_format"),
-    *("pyarrow.lib.", "datasets.table.Table"),
+    *(f"pyarrow.lib.{name}" for name in ("Array", "ChunkedArray", "RecordBatch", "Table")),
+    *(f"pyarrow.lib.{name}" for name in ("Buffer", "DataType", "Field", "Scalar", "Schema")),
+    *("datasets.table.Table", "fsspec.spec.AbstractFileSystem"),
 )
 # Their objects hold caches and C parts that only their own way of pickling can tell from data.
-_SEALED = ("pandas.", "polars.", "PIL.Image.Image", "tokenizers.", "sentencepiece.")
+_SEALED = (
+    *("pandas.core.generic.NDFrame", "pandas.core.indexes.base.Index", "pandas.Index"),
+    *("pandas.core.arrays.", "pandas.arrays.", "pandas.core.dtypes.", "pandas._libs.tslibs."),
+    *("pandas.api.extensions.", "polars.", "PIL.Image.Image", "tokenizers.", "sentencepiece."),
+)
 _JAX_ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl", "jax.Array")
 _CSV = type(csv.reader([])), type(csv.writer(io.StringIO()))
 _STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
@@ -66,7 +72,7 @@ class Kinds:
         if named := self._named.get(id(value)):
             return named[1]
         kind = choice if isinstance(choice, Kind) else choice(value)
-        if rebuilding.is_rebuilt(value) and kind is not files.FILE:
+        if rebuilding.is_rebuilt(value) and not _would_lose_by_rebuilding(kind, value):
             return handles.REBUILT
         return kind
 
@@ -89,7 +95,7 @@ class Kinds:
         by_base: dict[Any, Choice] = {
             type: self._class,
             types.ModuleType: self._module,
-            enum.Enum: objects.MEMBER,
+            enum.Enum: objects.OWN_MEMBER if self.is_own(kind.__module__) else objects.MEMBER,
             logging.Logger: code.LOGGER,
             threading.Thread: handles.choose_for_thread,
             np.ndarray: arrays.choose,
@@ -202,6 +208,12 @@ class Kinds:
                     if type(each) is object and id(each) not in self._named:
                         self._by_name(each, (module_name, name))
         return self._named[id(value)][1] if id(value) in self._named else handles.SENTINEL
+
+
+def _would_lose_by_rebuilding(kind: Kind, value: Any) -> bool:
+    """A generator would repeat its noise, and a file its lines."""
+    is_stored_stream = kind is files.STREAM and files.path_of(value) is not None
+    return kind.is_always_saved or isinstance(kind, generators.Modern) or is_stored_stream
 
 
 def _tuple(value: tuple[Any, ...]) -> Kind:

@@ -1,12 +1,15 @@
 """NumPy's arrays."""
 
+import mmap
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from convoyfl.recovery.kinds import objects
 from convoyfl.recovery.kinds.base import Kind, Label
+from convoyfl.recovery.kinds.files import is_lasting
 from convoyfl.recovery.memory import Span, address_of
 
 
@@ -36,7 +39,7 @@ class Array(OverMemory):
         return value.shape, value.strides, value.dtype, value.flags.writeable
 
     def fingerprint(self, value: Any) -> object:
-        return value.shape, value.strides, str(value.dtype)
+        return value.shape, str(value.dtype)
 
     def arguments(self, value: Any) -> Sequence[Any]:
         span = Span.of(value)
@@ -58,6 +61,25 @@ class Array(OverMemory):
 
     def fill(self, value: Any, filling: list[Any]) -> None:
         value.__dict__ = filling[0]
+
+
+class MappedFile(Array):
+    """A whole `np.memmap`. One that is written is saved too, so that it goes back with the rest."""
+
+    name = "numpy.memmap"
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        is_read_only = value.mode == "r"
+        content = None if is_read_only else Span.of(value)
+        order = "C" if value.flags.c_contiguous else "F"
+        return [content, str(value.filename), value.dtype, value.offset, value.shape, order]
+
+    def make(self, *arguments: Any) -> Any:
+        content, path, dtype, offset, shape, order = arguments
+        array = np.memmap(path, dtype, "r+" if content else "r", offset, shape, order)
+        if content:
+            array.reshape(-1, order=order).view(np.uint8)[:] = content.array()
+        return array
 
 
 class PlainArray(Kind):
@@ -95,11 +117,14 @@ class ObjectArray(Kind):
 
 
 def choose(value: Any) -> Kind:
+    if type(value) is np.memmap and isinstance(value.base, mmap.mmap) and value.mode != "c":
+        return MAPPED_FILE if value.filename and is_lasting(Path(value.filename)) else ARRAY
     if not value.dtype.hasobject:
         return ARRAY
     return OBJECT_ARRAY if type(value) is np.ndarray and value.dtype == object else objects.SEALED
 
 
 ARRAY = Array()
+MAPPED_FILE = MappedFile()
 PLAIN_ARRAY = PlainArray()
 OBJECT_ARRAY = ObjectArray()

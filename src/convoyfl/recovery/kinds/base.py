@@ -78,6 +78,13 @@ class Kind:
     def fill(self, value: Any, filling: list[Any]) -> None:
         raise NotImplementedError
 
+    def flush(self, value: Any) -> Any:
+        """If it `is_output`, write out its buffer. Returns the file to sync, if there is one."""
+
+    def held_by(self, holders: Sequence[Any]) -> "Kind":
+        """The kind to save it as, given the objects that lead to it."""
+        return self
+
     def reseed(self, value: Any, salt: bytes) -> None:
         """If it is a source of random numbers, move it to a stream that `salt` picks."""
 
@@ -133,8 +140,8 @@ def cannot_be_saved(value: Any) -> Unsavable:
     name = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
     return Unsavable(
         f"is a {name}, whose state cannot be saved.",
-        "If a new one would do, make it, or the object that owns it, with "
-        "convoyfl.rebuilt(factory, ...). Otherwise use it within one step and do not keep it.",
+        "Use it within one step and do not keep it. Or, if it has no position or total that "
+        "matters, make it or the object that owns it with convoyfl.rebuilt(factory, ...).",
     )
 
 

@@ -166,15 +166,11 @@ class Function(Kind):
     is_patchable = True
 
     def held(self, value: Any) -> Sequence[Any]:
-        return [
-            value.__defaults__,
-            value.__kwdefaults__,
-            value.__dict__ or None,
-            *(value.__closure__ or ()),
-        ]
+        defaults, cells = value.__defaults__ or (), value.__closure__ or ()
+        return [value.__dict__, value.__kwdefaults__, *defaults, *cells]
 
     def labels(self, value: Any, held: Sequence[Any]) -> Iterable[Label]:
-        return ["__defaults__", "__kwdefaults__", "__dict__", *value.__code__.co_freevars]
+        return ["__dict__", "__kwdefaults__", *_defaults_of(value), *value.__code__.co_freevars]
 
     def arguments(self, value: Any) -> Sequence[Any]:
         module = sys.modules.get(value.__globals__.get("__name__", ""))
@@ -184,7 +180,7 @@ class Function(Kind):
         return [code, home or value.__globals__, *names, *(value.__closure__ or ())]
 
     def filling(self, value: Any) -> Sequence[Any]:
-        return self.held(value)[:3]
+        return [value.__dict__, value.__kwdefaults__, _defaults_of(value)]
 
     def make(self, *arguments: Any) -> Any:
         code, home, name, qualified_name, module, *cells = arguments
@@ -197,8 +193,17 @@ class Function(Kind):
         return function
 
     def fill(self, value: Any, filling: list[Any]) -> None:
-        value.__defaults__, value.__kwdefaults__, attributes = filling
-        value.__dict__ = attributes or {}
+        """Defaults go by name, since a resume may have added a parameter."""
+        value.__dict__, value.__kwdefaults__, saved = filling
+        present = _defaults_of(value)
+        defaults = {name: saved.get(name, present[name]) for name in present} or saved
+        value.__defaults__ = tuple(defaults.values()) or None
+
+
+def _defaults_of(function: Any) -> dict[str, Any]:
+    defaults = function.__defaults__ or ()
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    return dict(zip(names[len(names) - len(defaults) :], defaults, strict=True))
 
 
 class HomelessFunction(Function):

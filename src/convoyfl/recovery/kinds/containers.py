@@ -124,6 +124,8 @@ class Set(Kind):
         return set()
 
     def fill(self, value: Any, filling: list[Any]) -> None:
+        set.__init__(value, [0])
+        set.pop(value)  # `pop` goes on from where it last stopped, which is now the same place
         set.__init__(value, filling)
 
 

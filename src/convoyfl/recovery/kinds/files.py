@@ -1,11 +1,15 @@
 """Open files. Their position is state; their content lies outside the process."""
 
 import csv
+import fcntl
 import gc
 import io
+import itertools
 import os
+import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,9 @@ from convoyfl.messages import new_hash
 from convoyfl.recovery.kinds.base import Kind, Unsavable, cannot_be_saved
 
 HASHED_UP_TO = 1024 * limits.MIB  # a larger file of data is known by its size and time instead
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_RAW_LINES = re.compile(rb"(\r\n|\r|\n)")
 
 
 def fingerprint_of_file(path: str | os.PathLike[str]) -> object:
@@ -41,6 +48,16 @@ def path_of(file: Any) -> Path | None:
     return None
 
 
+def is_lasting(path: Path) -> bool:
+    """Whether it outlasts the worker, whose temporary folder does not."""
+    return not path.is_relative_to(os.environ.get("TMPDIR", "/\0"))
+
+
+def lasting_path_of(file: Any) -> Path | None:
+    path = path_of(file)
+    return path if path and is_lasting(path) else None
+
+
 def raw_file(file: Any) -> io.FileIO | None:
     """The descriptor's own object, unless something like gzip lies in between."""
     if type(file) is io.TextIOWrapper:
@@ -60,38 +77,39 @@ def position_of(file: Any) -> int:
 
 
 def _position_after_next(file: "io.TextIOWrapper[Any]") -> int:
-    """Text that is iterated over stops keeping its position, until it reads its next chunk.
+    """Text that is iterated over stops keeping its position, and is decoded a chunk ahead.
 
-    So read on to there, and find the place from which the same text leads to the same end.
+    So take what is left of that chunk, and find as many lines before the chunk's end.
     """
-    file.flush()  # which has it keep track again
-    chunk_end, ahead = file.buffer.tell(), ""
-    while file.buffer.tell() == chunk_end and (line := file.readline()):
-        ahead += line
-    end = file.tell()
-    size = len(ahead.encode(file.encoding.removesuffix("-sig"), file.errors or "strict"))
-    for start in (end - size, end - size - ahead.count("\n")):  # the second is for \r\n
-        try:
-            file.seek(start)
-            if file.read(len(ahead)) == ahead and file.tell() == end:
-                return file.seek(start)
-        except (OSError, ValueError, OverflowError):
-            continue
-    # Line ends are mixed, or the encoding keeps state: count characters from the start.
-    file.seek(end)
-    left = len(ahead) + _skip(file, None)
-    file.seek(0)
-    wanted = _skip(file, None) - left
-    file.seek(0)
-    _skip(file, wanted)
-    return file.tell()
+    if not "\r\n".encode(file.encoding).endswith(b"\r\n"):
+        raise cannot_be_saved(file)  # as in UTF-16, where bytes do not show the ends of lines
+    decoder = next(each for each in gc.get_referents(file) if hasattr(each, "getstate"))
+    undecoded, flags = decoder.getstate()
+    holds_return = isinstance(decoder, io.IncrementalNewlineDecoder) and flags & 1
+    chunk_end, ahead = file.buffer.tell(), []
+    end = chunk_end - len(undecoded) - holds_return
+    with suppress(UnicodeError):  # in the next chunk, which is for the flow to meet
+        while (character := file.read(1)) and file.buffer.tell() == chunk_end:
+            ahead.append(character)
+        if file.buffer.tell() == chunk_end:  # the file's end, where nothing is held back
+            end = chunk_end
+    start = file.buffer.seek(max(end - 4 * len(ahead) - limits.KIB, 0))
+    first, *others = _LINE_END.split("".join(ahead))
+    lines = _RAW_LINES.split(file.buffer.read(end - start))
+    rest = lines[len(lines) - 2 * len(others) :]
+    line = lines[len(lines) - 2 * len(others) - 1]
+    encoding, errors = file.encoding.removesuffix("-sig"), file.errors or "strict"
+    is_whole_line = line.decode(encoding, "replace" if errors == "strict" else errors) == first
+    size = len(line) if is_whole_line else len(first.encode(encoding, errors))
+    return file.seek(end - sum(map(len, rest)) - size)
 
 
-def _skip(file: io.TextIOWrapper, count: int | None) -> int:
-    skipped = 0
-    while text := file.read(limits.MIB if count is None else min(count - skipped, limits.MIB)):
-        skipped += len(text)
-    return skipped
+def flushed(file: Any) -> Any:
+    """Returns it if it is being written, and is a file rather than a pipe or a socket."""
+    if file.closed or not file.writable() or path_of(file) is None:
+        return None
+    file.flush()
+    return file
 
 
 class File(Kind):
@@ -110,8 +128,8 @@ class File(Kind):
     def arguments(self, value: Any) -> Sequence[Any]:
         if value.closed:
             return [os.devnull, "r"]
-        raw, path = raw_file(value), path_of(value)
-        if raw is None or path is None or path.is_relative_to(os.environ.get("TMPDIR", "/\0")):
+        raw, path = raw_file(value), lasting_path_of(value)
+        if raw is None or path is None:
             raise cannot_be_saved(value)
         if not isinstance(value, io.TextIOWrapper):
             return [str(path), raw.mode]
@@ -120,7 +138,15 @@ class File(Kind):
         return [str(path), raw.mode.replace("b", ""), -1, value.encoding, value.errors, newline]
 
     def filling(self, value: Any) -> Sequence[Any]:
-        return [None if value.closed else position_of(value)]
+        if value.closed:
+            return [None, None, None]
+        if not value.writable():
+            return [position_of(value), None, None]
+        value.flush()
+        if path := lasting_path_of(value):
+            return [position_of(value), str(path), None]
+        # A temporary file goes with its process, so its content is state.
+        return [position_of(value), None, Path(f"/proc/self/fd/{value.fileno()}").read_bytes()]
 
     def make(self, *arguments: Any) -> Any:
         def keeping_content(name: str, flags: int) -> int:
@@ -129,10 +155,22 @@ class File(Kind):
         return open(*arguments, opener=keeping_content)  # type: ignore[call-overload]
 
     def fill(self, value: Any, filling: list[Any]) -> None:
-        if filling[0] is None:
+        position, path, content = filling
+        if position is None:
             value.close()
-        else:
-            value.seek(filling[0])
+            return
+        value.flush()
+        if content is not None:
+            Path(f"/proc/self/fd/{value.fileno()}").write_bytes(content)
+        elif path and path != str(path_of(value)) and os.path.exists(path):
+            # The callable has chosen another name this time, such as one with the time in it.
+            descriptor = os.open(path, fcntl.fcntl(value, fcntl.F_GETFL))
+            os.dup2(descriptor, value.fileno(), inheritable=False)
+            os.close(descriptor)
+        value.seek(position)
+
+    def flush(self, value: Any) -> Any:
+        return flushed(value)
 
 
 class Stream(Kind):
@@ -157,28 +195,55 @@ class Stream(Kind):
         return cannot_be_saved(value) if is_read else None
 
     def arguments(self, value: Any) -> Sequence[Any]:
-        raise cannot_be_saved(value)
+        if path_of(value) is None:
+            raise cannot_be_saved(value)
+        raise Unsavable(
+            "is a compressed file that is being written, which cannot be taken up again.",
+            'Open it with "a" in each step that writes to it, and close it there.',
+        )
+
+    def flush(self, value: Any) -> Any:
+        return flushed(value)
 
 
 class Rows(Kind):
     """A csv reader or writer, whose position is its file's."""
 
     name = "csv"
+    has_signature = True
     is_handle = True
 
     def held(self, value: Any) -> Sequence[Any]:
-        parts = gc.get_referents(value)
-        return [next(each for each in parts if _is_source(each, value))]
+        source = next(each for each in gc.get_referents(value) if _is_source(each, value))
+        return [source.lines if type(source) is _AfterBlanks else source]
+
+    def signature(self, value: Any) -> object:
+        return getattr(value, "line_num", None)
 
     def arguments(self, value: Any) -> Sequence[Any]:
         (source,) = self.held(value)
         options = {name: getattr(value.dialect, name) for name in _DIALECT}
-        is_reader = hasattr(value, "line_num")
-        return [is_reader, source if is_reader else source.__self__, options]
+        count = self.signature(value)
+        return [count, source.__self__ if count is None else source, options]
 
     def make(self, *arguments: Any) -> Any:
-        is_reader, source, options = arguments
-        return csv.reader(source, **options) if is_reader else csv.writer(source, **options)
+        count, source, options = arguments
+        if count is None:
+            return csv.writer(source, **options)
+        reader = csv.reader(_AfterBlanks(count, source), **options)
+        for _ in itertools.islice(reader, count):  # the only way to set its `line_num`
+            pass
+        return reader
+
+
+class _AfterBlanks(Iterator[str]):
+    def __init__(self, blanks: int, lines: Iterator[str]) -> None:
+        self.lines = lines
+        self._blanks = blanks
+
+    def __next__(self) -> str:
+        self._blanks -= 1
+        return "" if self._blanks >= 0 else next(self.lines)
 
 
 def _is_source(part: Any, rows: Any) -> bool:

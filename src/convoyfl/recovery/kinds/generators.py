@@ -174,10 +174,10 @@ def reseed_instance(value: Any, salt: bytes) -> None:
 
 
 def is_jax_key(value: Any) -> bool:
-    """A typed key, or the two 32-bit words that `PRNGKey` returns."""
+    """Typed keys, or the pairs of 32-bit words that `PRNGKey` and `split` return."""
     if not type(value).__module__.startswith("jax"):
         return False
-    return hasattr(value, "_base_array") or (value.shape == (2,) and value.dtype == np.uint32)
+    return hasattr(value, "_base_array") or (value.shape[-1:] == (2,) and value.dtype == np.uint32)
 
 
 def reseed_jax_key(key: Any, salt: bytes) -> None:

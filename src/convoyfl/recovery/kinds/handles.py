@@ -7,6 +7,7 @@ import queue
 import threading
 import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from convoyfl.codec.walk import has_base
@@ -20,16 +21,17 @@ from convoyfl.recovery.kinds.base import (
     cannot_be_saved,
     is_among,
 )
-from convoyfl.recovery.kinds.files import fingerprint_of_file
+from convoyfl.recovery.kinds.files import HASHED_UP_TO, fingerprint_of_file
+from convoyfl.recovery.kinds.objects import digest_of_pickle
 
 # Any state that matters in these lies outside the process, so the callable's new one will do.
 _SERVICES = (
     "_socket.socket",
     "_ssl._SSLContext",
+    "asyncio.events.AbstractEventLoop",
     "boto3.",
     "botocore.",
     "concurrent.futures._base.Executor",
-    "fsspec.spec.AbstractFileSystem",
     "httpx.Client",
     "joblib.parallel.Parallel",
     "lmdb.",
@@ -46,7 +48,6 @@ _SERVICES = (
     "requests.sessions.Session",
     "sqlalchemy.engine.base.Connection",
     "sqlalchemy.engine.base.Engine",
-    "tempfile.TemporaryDirectory",
     "urllib3.",
     "weakref.finalize",
 )
@@ -59,7 +60,9 @@ _STATELESS = (
     "builtins.getset_descriptor",
     "builtins.member_descriptor",
     "builtins.module",
+    "posix.DirEntry",
     "random.SystemRandom",
+    "re.Match",
     "torch.ScriptFunction",
     "torch.ScriptMethod",
     "torch.jit.ScriptFunction",
@@ -100,6 +103,68 @@ class Watched(Service):
             return "closed"
 
 
+class Source(Service):
+    """Data that steps only read. `digest` tells it from other data."""
+
+    def __init__(self, digest: Callable[[Any], object]) -> None:
+        super().__init__()
+        self._digest = digest
+
+    def fingerprint(self, value: Any) -> object:
+        return self._digest(value)
+
+
+class Cursor(Watched):
+    """A database's. Nothing shows how many of its query's rows are still to be fetched."""
+
+    def doubt(self, value: Any) -> Unsavable | None:
+        return cannot_be_saved(value) if value.description else None
+
+
+class MemoryMap(Watched):
+    def fingerprint(self, value: Any) -> object:
+        return value.closed or len(value) > HASHED_UP_TO or new_hash(value).digest()
+
+
+def _state_of_map(memory: Any) -> object:
+    with memoryview(memory) as view:
+        is_hashed = not view.readonly and len(view) <= HASHED_UP_TO
+    return memory.tell(), is_hashed and new_hash(memory).digest()
+
+
+def _digest_of_matrix(matrix: Any) -> object:
+    return digest_of_pickle([matrix.get_data(), matrix.get_label(), matrix.get_weight()])
+
+
+class TemporaryFolder(Service):
+    """It goes with its worker, so the files that steps put there are state."""
+
+    name = "TemporaryDirectory"
+    is_patchable = True
+    has_signature = True
+
+    def signature(self, value: Any) -> object:
+        return [(path, path.stat().st_mtime_ns) for path in self._files(value)]
+
+    def fingerprint(self, value: Any) -> object:
+        return None
+
+    def filling(self, value: Any) -> Sequence[Any]:
+        files = self._files(value)
+        return [{str(path.relative_to(value.name)): path.read_bytes() for path in files}]
+
+    def fill(self, value: Any, filling: list[Any]) -> None:
+        for path in self._files(value):
+            path.unlink()
+        for name, content in filling[0].items():
+            Path(value.name, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(value.name, name).write_bytes(content)
+
+    @staticmethod
+    def _files(value: Any) -> list[Path]:
+        return sorted(path for path in Path(value.name).rglob("*") if path.is_file())
+
+
 class Rebuilt(Kind):
     """What `rebuilt` returned."""
 
@@ -126,6 +191,9 @@ class EventWriter(Kind):
 
     def make(self, *arguments: Any) -> Any:
         return arguments[0](arguments[1])
+
+    def flush(self, value: Any) -> Any:
+        value.flush()
 
 
 class Lock(Kind):
@@ -289,6 +357,11 @@ class Hdf5(Kind):
 
     name = "h5py"
     is_handle = True
+    is_output = True
+
+    def flush(self, value: Any) -> Any:
+        if value and value.file.mode != "r":
+            value.file.flush()
 
     def fingerprint(self, value: Any) -> object:
         is_data = value and value.file.mode == "r"
@@ -341,10 +414,15 @@ _BY_TYPE: dict[type, Kind] = {
 }
 _BY_BASE: dict[str, Kind] = {
     "sqlite3.Connection": Database(),
-    "sqlite3.Cursor": Watched(lambda cursor: cursor.description),
+    "sqlite3.Cursor": Cursor(lambda cursor: cursor.description),
     "h5py._hl.base.HLObject": Hdf5(),
     "_hashlib.HASH": Watched(lambda hasher: hasher.digest()),
     "tensorboardX.writer.SummaryWriter": EventWriter(),
     "torch.utils.tensorboard.writer.SummaryWriter": EventWriter(),
-    "mmap.mmap": Watched(lambda memory: memory.tell()),
+    "mmap.mmap": MemoryMap(_state_of_map),
+    "tempfile.TemporaryDirectory": TemporaryFolder(),
+    "pyarrow.parquet.core.ParquetFile": Source(
+        lambda file: digest_of_pickle(file.metadata.to_dict())
+    ),
+    "xgboost.core.DMatrix": Source(_digest_of_matrix),
 }

@@ -4,9 +4,11 @@ import copyreg
 import enum
 import pickle
 import random
+import sys
 import threading
 import types
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -198,6 +200,18 @@ class Member(Kind):
         return kind[name] if flags is None else kind(flags)
 
 
+class OwnMember(Member):
+    """Steps may give one of the user's own attributes."""
+
+    is_constant = False
+
+    def held(self, value: Any) -> Sequence[Any]:
+        return [vars(value)]
+
+    def labels(self, value: Any, held: Sequence[Any]) -> Iterable[Label]:
+        return ["__dict__"]
+
+
 def reduce(value: Any) -> tuple[Any, ...] | str | None:
     """What pickle would be told about a value, or None if it refuses."""
     try:
@@ -294,6 +308,15 @@ class Sealed(Kind):
             raise cannot_be_saved(value)
         return digest
 
+    def fingerprint(self, value: Any) -> object:
+        if has_base(type(value), "pandas.core.generic.NDFrame"):
+            # By its values: one that is read back from a cache has its blocks laid out otherwise.
+            with suppress(TypeError):  # it holds what pandas cannot hash
+                rows = sys.modules["pandas"].util.hash_pandas_object(value).to_numpy()
+                columns = repr(list(getattr(value, "columns", ())))
+                return new_hash(rows).digest(), columns
+        return self.signature(value)
+
     def arguments(self, value: Any) -> Sequence[Any]:
         buffers: list[pickle.PickleBuffer] = []
         try:
@@ -372,6 +395,7 @@ INSTANCE = Instance()
 RANDOM_INSTANCE = RandomInstance()
 IMMUTABLE_INSTANCE = ImmutableInstance()
 MEMBER = Member()
+OWN_MEMBER = OwnMember()
 REDUCED = Reduced()
 SEALED = Sealed()
 CONSTANT = Constant()

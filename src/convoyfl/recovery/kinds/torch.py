@@ -89,6 +89,11 @@ class Tensor(OverMemory):
 class LiveTensor(Tensor):
     """One that `backward` could still be called through."""
 
+    def held_by(self, holders: Sequence[Any]) -> Kind:
+        """A module's note of its last output is written over before anything uses its graph."""
+        modules = (has_base(type(each), "torch.nn.modules.module.Module") for each in holders[-4:])
+        return KEPT_LOSS if any(modules) else self
+
     def arguments(self, value: Any) -> Sequence[Any]:
         raise Unsavable(
             "is a tensor with a live autograd graph, which cannot be saved.",
