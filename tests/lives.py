@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,12 +91,11 @@ def _live(site, rounds, after, salt, terms):
     terms = Terms(after, Path.cwd(), site.folder / "first-files", **terms)
     keeper = OwnStateKeeper(load, Shelf(site.blobs), site.vocabulary(), terms)
     keeper.require_whole()
-    if salt:
-        keeper.reseed(salt)
     side, life = SiteSide(keeper.flow, keeper.private), Life([], [])
     for number in rounds:
         vars(keeper.flow).update(round=number, _module=site.module)
-        side.run("work")
+        with keeper.reseeded(salt) if salt and not life.states else nullcontext():
+            side.run("work")
         life.outputs.append(copy.deepcopy(vars(keeper.flow).pop("_output")))
         life.states.append(keeper.save(vars(keeper.flow), []))
     return life

@@ -65,5 +65,5 @@ def test_changed_data_stops_a_site_until_it_is_accepted_and_then_gets_new_noise(
     assert (caught.value.origin, caught.value.kind) == ("a", "storage")
     convoy("envoy", "accept", federation.envoys["a"].folder, run)
     flow.run(resume=run)
-    assert flow.last == pytest.approx([1000] * 4, abs=10)
+    assert flow.last == pytest.approx([1000] * 5, abs=10)
     assert len(flow.noise("a")) == 3 and all_differ(flow.noise("a"))

@@ -83,6 +83,7 @@ LOADERS = {
     "frame": "pd.read_csv(PATH)",
     "loader": "DataLoader(TensorDataset(torch.tensor(np.loadtxt(PATH))))",
     "open file": "open(PATH)",
+    "names in a loader": "DataLoader([f'2023-01-0{int(n)}' for n in np.loadtxt(PATH)])",
     "closure": "(lambda rows: lambda: rows)(np.loadtxt(PATH))",
 }
 
@@ -130,6 +131,42 @@ def test_accepted_data_is_used_and_what_steps_changed_is_kept(site, tmp_path):
         loading.live([3], accepted.saved)
 
 
+def test_a_global_that_only_a_lambda_or_another_module_names_is_checked_too(site, tmp_path):
+    path = write(tmp_path / "rows", "1")
+    loading = site(
+        f"""
+        TABLE = open({str(path)!r}).read()
+        FEATURES = {{"table": lambda: TABLE}}
+        build = dict
+        def step(flow):
+            import data
+            return data.ROWS, FEATURES["table"]()
+        """,
+        data=f"ROWS = open({str(path)!r}).read()",
+    )
+    saved = loading.live([1]).saved
+    path.write_text("2")
+    with pytest.raises(StorageError, match=r"global TABLE, the global data\.ROWS came out"):
+        loading.live([2], saved)
+
+
+def test_data_that_is_read_back_from_a_cache_is_the_same_data(site):
+    caching = site("""
+        import os, numpy as np, pandas as pd
+        def build():
+            if os.path.exists("rows.npy"):
+                return {"rows": np.load("rows.npy"), "frame": pd.read_csv("frame.csv")}
+            rows = np.arange(20.0).reshape(4, 5)[:, 1:3]
+            frame = pd.DataFrame(rows, columns=["a", "b"])
+            np.save("rows.npy", rows)
+            frame.to_csv("frame.csv", index=False)
+            return {"rows": rows, "frame": frame.copy()}
+        def step(flow):
+            return flow.rows.sum() + flow.frame.a.sum()
+    """)
+    assert caching.restarted_after_each([1, 2]) == [106, 106]
+
+
 def test_memory_that_was_never_set_and_then_written_need_not_be_built_alike(site):
     replaying = site("""
         import numpy as np, time
@@ -150,7 +187,12 @@ COUNTING = """
     class Settings:
         size, uses = {rate}, 0
     build = dict
+    def helper({first}rate={rate}, seen=[]):
+        helper.calls = len(seen)
+        seen.append(1)
+        return rate, helper.calls
     def step(flow):
+        assert helper() == (RATE, flow.round - 1)
         global CALLS
         CALLS += 1
         Settings.uses += 1
@@ -159,8 +201,8 @@ COUNTING = """
 
 
 def test_edited_code_has_its_new_constants_and_the_old_state(site):
-    calm = site(COUNTING.format(rate=1, extra="GONE = [random.Random()]")).live([1, 2])
-    edited = site(COUNTING.format(rate=5, extra="ADDED = {}"))
+    calm = site(COUNTING.format(first="", rate=1, extra="GONE = [random.Random()]")).live([1, 2])
+    edited = site(COUNTING.format(first="new=[], ", rate=5, extra="ADDED = {}"))
     life = edited.live([2], calm.states[0], source="second")
     assert life.outputs == [(5, 5, 2, 2, calm.outputs[1][-1])]
 
@@ -331,8 +373,9 @@ def test_logs_outside_the_working_folder_and_behind_other_objects_are_kept(site,
                 self.flush = self.file.flush
         logging.getLogger("study").addHandler(logging.FileHandler("study.log", "w"))
         def build():
-            return {{"log": open({str(tmp_path / "outside")!r}, "w"), "writer": rebuilt(Writer)}}
+            return {{"log": open({str(tmp_path / "outside")!r}, "w"), "writer": None}}
         def step(flow):
+            flow.writer = flow.writer or rebuilt(Writer)
             logging.getLogger("study").error(flow.round)
             for file in flow.log, flow.writer.file:
                 print(flow.round, file=file)

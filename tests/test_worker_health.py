@@ -101,7 +101,7 @@ def test_a_step_may_use_a_data_loader_with_worker_processes(federation):
     assert run.failures == [] and flow.totals == [120.0] * 3 and len(flow.loaders) == 2
     until_gone(flow.loaders)
     (notice,) = run.history(["notice"])
-    assert notice.text.startswith("A restart of a would fail just now: self._loader ")
+    assert notice.text.startswith("A restart of a would fail just now: self._loader._iterator ")
 
 
 def test_a_data_loader_may_fork_anew_each_round_after_multithreaded_work(federation):

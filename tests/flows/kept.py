@@ -15,11 +15,13 @@ import functools
 import hashlib
 import io
 import itertools
+import mmap
 import os
 import queue
 import random
 import secrets
 import sqlite3
+import tempfile
 import threading
 import time
 import types
@@ -27,6 +29,7 @@ import uuid
 import weakref
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from typing import ClassVar
 
@@ -150,6 +153,9 @@ named(
     lambda: [Phase.WARM],
     lambda p: (p.append(Phase(len(p) % 3)), p[0] is Phase.WARM, len(p)),
 )
+named("order of pops", lambda: set(range(0, 900, 7)), lambda s: (s.pop(), s.add(len(s) % 5)))
+named("attribute of an enum member", lambda: Phase.DONE, lambda member: counted(vars(member)))
+named("date at the end of time", lambda: [{"until": datetime.max}], appended)
 named("set of objects", lambda: {Slotted(), Slotted()}, lambda s: sorted(map(bumped, s)))
 named("frozenset of objects", lambda: frozenset({Slotted()}), lambda s: sorted(map(bumped, s)))
 
@@ -407,6 +413,14 @@ named("hooks", lambda: training(hooked), epoch)
 named("parametrized module", lambda: training(parametrized), epoch)
 named("scripted module", lambda: training(torch.jit.script), epoch, built_only=True)
 named("lazy module", lambda: torch.nn.LazyLinear(1), lambda m: m(torch.randn(2)).item())
+
+
+def evaluated(model):
+    model.last = model(torch.randn(2, 2)).exp()  # with its graph, as no_grad was forgotten
+    return model.last.tolist()
+
+
+named("module's last output", lambda: torch.nn.Linear(2, 2), evaluated)
 named("kept losses", list, lambda k: (k.append(torch.ones(1, requires_grad=True).sum()), len(k)))
 named("live graph", list, lambda k: k.append(torch.ones(2, requires_grad=True).exp()), into=LOUD)
 
@@ -433,8 +447,36 @@ named("binary file", lambda: open(lines(), "rb"), lambda f: f.read(3))  # noqa: 
 named("iterated file", lambda: open(lines()), lambda f: list(itertools.islice(f, 700))[-1])  # noqa: SIM115
 named("iterated CRLF", lambda: open(lines("\r\n")), next)  # noqa: SIM115
 named("iterated mixed ends", lambda: open(lines("\r\n.\n")), next)  # noqa: SIM115
-named("csv reader", lambda: csv.DictReader(open(lines(), newline="")), next)  # noqa: SIM115
+named(
+    "csv reader", lambda: csv.DictReader(open(lines(), newline="")), lambda r: (next(r), r.line_num)
+)
 named("bz2", lambda: bz2.open(lines(opener=bz2.open), "rt"), next, built_only=True)  # noqa: SIM115
+
+
+@thing(lambda file: [next(file) for _ in range(3)])
+def text_that_is_bad_further_on():
+    path = fresh_path()
+    path.write_bytes("".join(f"{number}\n" for number in range(2500)).encode() + b"\xff\n")
+    return path.open()
+
+
+def scribbled(file):
+    file.write("x")
+    file.seek(0)
+    return file.read()
+
+
+def filled(folder):
+    Path(folder.name, str(len(os.listdir(folder.name)))).touch()
+    return sorted(os.listdir(folder.name))
+
+
+named("temporary file", lambda: tempfile.TemporaryFile("w+"), scribbled, built_only=True)  # noqa: SIM115
+named("temporary folder", lambda: tempfile.TemporaryDirectory(), filled, built_only=True)
+named(
+    "memmap", lambda: np.memmap(fresh_path(), "f4", "w+", shape=9), lambda m: (added(m), m.flush())
+)
+named("anonymous map", lambda: mmap.mmap(-1, 9), lambda m: m.__setitem__(0, m[0] + 1), into=LOUD)
 
 
 def logged(file):
@@ -478,12 +520,20 @@ def inserted(database):
     return database.execute("SELECT count(*) FROM seen").fetchone()
 
 
+@thing(inserted, built_only=True)
+def database_made_afresh():
+    database = connect(fresh_path())
+    database.executescript("DROP TABLE IF EXISTS seen; CREATE TABLE seen (n)")
+    return database
+
+
 def connect(path, **options):
     return sqlite3.connect(path, **{"isolation_level": None} | options)
 
 
 named("database in memory", lambda: connect(":memory:"), inserted, built_only=True)
 named("database in a file", lambda: connect(fresh_path()), inserted, built_only=True)
+named("cursor", lambda: connect(":memory:").execute("VALUES (1), (2)"), next, into=LOUD)
 named("open transaction", lambda: connect(":memory:", isolation_level=""), inserted, into=LOUD)
 named("lock", lambda: (threading.Lock(), threading.RLock(), []), lambda k: appended(k[2]))
 named("hasher", lambda: hashlib.sha256(), lambda h: (h.update(b"x"), h.digest()), into=LOUD)

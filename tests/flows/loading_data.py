@@ -17,7 +17,9 @@ class LoadsInWorkers(FLSpec):
 
         if not hasattr(self, "_loader"):
             rows = torch.arange(16.0)
-            self._loader = DataLoader(rows, batch_size=4, num_workers=2, persistent_workers=True)
+            self._loader = DataLoader(
+                rows, 4, num_workers=2, persistent_workers=True, collate_fn=torch.stack
+            )
         self.total = sum(float(batch.sum()) for batch in self._loader)
         self.loaders = [child.pid for child in multiprocessing.active_children()]
         self.next(self.join)

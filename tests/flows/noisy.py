@@ -30,7 +30,10 @@ class Releasing(FLSpec):
 
     @collaborator
     def release(self):
-        noise = [np.random.normal(), random.gauss(), SHARED.normal(), self.own.gauss()]
+        if not hasattr(self, "_lazy"):
+            self._lazy = np.random.default_rng(3)
+        sources = np.random.normal, random.gauss, SHARED.normal, self.own.gauss, self._lazy.normal
+        noise = [draw() for draw in sources]
         self.out = [self.scale * self.secret + each for each in noise]
         with (self.folder / f"noise-{self.input}").open("a") as file:
             print(*noise, file=file)

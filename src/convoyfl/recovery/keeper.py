@@ -111,12 +111,39 @@ class OwnStateKeeper:
         if not self._is_building:
             self._unsaved = {}
 
-    def reseed(self, salt: bytes) -> None:
-        """Move every random generator to a stream of its own, which `salt` picks."""
+    @contextmanager
+    def reseeded(self, salt: bytes) -> Iterator[None]:
+        """Around a task: move every random generator to a stream of its own, which `salt` picks.
+
+        That includes one that the task makes and puts on the flow under a new name, as the task
+        before it may have done from the same seed.
+        """
         self._origin.salt = new_hash(self._origin.salt + salt).digest()
         self._process.reseed(salt)
-        for value, kind in list(self._changes.reachable(self._roots())):
-            kind.reseed(value, salt)
+        moved: dict[int, Any] = {}
+
+        def move(roots: list[Any]) -> None:
+            for value, kind in list(self._changes.reachable(roots)):
+                if id(value) not in moved:
+                    moved[id(value)] = value
+                    kind.reseed(value, salt)
+
+        move(self._roots())
+        flow_class = type(self.flow)
+        own, inherited = vars(flow_class).get("__setattr__"), flow_class.__setattr__
+
+        def set_attribute(flow: Any, name: str, value: Any) -> None:
+            if vars(flow).get(name) is None and not name.startswith("_convoy"):
+                move([[value]])
+            inherited(flow, name, value)
+
+        flow_class.__setattr__ = set_attribute
+        try:
+            yield
+        finally:
+            del flow_class.__setattr__
+            if own:
+                flow_class.__setattr__ = own
 
     @without_collector()
     def save(self, attributes: dict[str, Any], hidden: list[str]) -> OwnState:
@@ -144,7 +171,7 @@ class OwnStateKeeper:
             root: self._sentence(each) for root, each in (problems | writer.problems).items()
         }
         kept = {blob.digest for blob in (graph.skeleton, *graph.buffers[:private_blobs])}
-        folders = (self._modules.operators_folder(each.__module__) for each in writer.classes)
+        folders = map(self._modules.operators_folder, writer.modules)
         return OwnState(
             graph,
             changed,
@@ -188,7 +215,8 @@ class OwnStateKeeper:
         return saved
 
     def _import_again(self) -> None:
-        for name in self._origin.late_imports:
+        """Also those that the callable imported only the first time, as when it filled a cache."""
+        for name in self._origin.modules.copy():
             with suppress(ModuleNotFoundError):  # edited code has done away with it
                 importlib.import_module(name)
 
@@ -196,6 +224,8 @@ class OwnStateKeeper:
         found = self._build.add_modules(self._modules.take_new())
         for top in (node for node in found if node.parent is None):
             self._tops.append(top)
+            if top.value.__name__ not in self._origin.modules and top.root != FLOW_MODULE:
+                self._origin.modules.append(top.value.__name__)
             if self._modules.is_shipped(top.value.__name__):
                 self._shipped_tops.append(top.root)
         self._changes.watch(nodes + found)
@@ -221,11 +251,12 @@ class OwnStateKeeper:
             raise
         finally:
             self._is_importing = False
+        is_first_time = module not in self._origin.modules
+        if is_first_time:  # ahead of those that it has imported, which must follow from it again
+            self._origin.modules.append(module)
         nodes = self._add_modules([])
-        if module not in self._origin.late_imports:
-            self._origin.late_imports.append(module)
-            for node in nodes if self._origin.salt else ():
-                node.kind.reseed(node.value, self._origin.salt)
+        for node in nodes if is_first_time and self._origin.salt else ():
+            node.kind.reseed(node.value, self._origin.salt)
 
     def _name_build(self) -> str:
         """The saved name holds until the operator accepts other data."""
@@ -277,7 +308,7 @@ class OwnStateKeeper:
         different = [
             self._spelt(root)
             for root, first in self._origin.fingerprints.items()
-            if sums.get(root) != first and (self._is_same_source or not self._was_shipped(root))
+            if sums.get(root) != first and self._must_be_alike(root)
         ]
         if different:
             raise StorageError(
@@ -287,10 +318,11 @@ class OwnStateKeeper:
                 f"is now, have the operator run `{self._terms.accept_command}`."
             )
 
-    def _was_shipped(self, root: str) -> bool:
-        """Edited code may also have done away with the whole module."""
-        top = root.rpartition(".")[0]
-        return self._is_shipped(root) or all(top != each.root for each in self._tops)
+    def _must_be_alike(self, root: str) -> bool:
+        """Edited code may change its own globals, and a global that is gone cannot be in use."""
+        if root.startswith(f"{PRIVATE}."):
+            return True
+        return root in self._build.roots and (self._is_same_source or not self._is_shipped(root))
 
     # Saving
 
@@ -306,7 +338,7 @@ class OwnStateKeeper:
     def _origin_as_bytes(self) -> bytes:
         origin = self._origin
         changed = [area.key for area in self._build.areas if area.is_saved]
-        version = changed, len(origin.late_imports), origin.salt
+        version = changed, len(origin.modules), origin.salt
         if self._pickled_origin is None or self._pickled_origin[0] != version:
             origin.fingerprints = self._build.sums(lambda area: area.is_saved)
             self._pickled_origin = version, origin.pickled()

@@ -7,6 +7,8 @@ from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.recovery.kinds.code import globals_of
 
+_NEVER_OWN = sys.stdlib_module_names | {"__main__", "sitecustomize", "usercustomize"}
+
 
 class OwnModules:
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -24,7 +26,7 @@ class OwnModules:
     def operators_folder(self, name: str) -> str | None:
         """Where a module lies that is neither installed nor shipped."""
         package = name.partition(".")[0]
-        if package in sys.stdlib_module_names or package == "__main__" or self.is_shipped(name):
+        if package in _NEVER_OWN or self.is_shipped(name):
             return None
         try:
             return self._finder.folder_of(name)

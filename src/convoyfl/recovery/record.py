@@ -23,7 +23,7 @@ class Origin:
     """How the first build came about, and what it came to. It seldom changes between tasks."""
 
     births: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `Chance`
-    late_imports: list[str] = field(default_factory=list)  # the user's modules that steps imported
+    modules: list[str] = field(default_factory=list)  # the user's, as they were imported
     constants: "constants.Values" = field(default_factory=dict)
     computed: Period | None = None  # when those were
     fingerprints: dict[str, int] = field(default_factory=dict)  # by root, less changed memory

@@ -47,7 +47,7 @@ class Writer:
     ) -> None:
         self.problems: dict[str, Problem] = {}  # by root
         self.outputs: list[tuple[Kind, Any]] = []
-        self.classes: set[type] = set()  # of the private attributes' objects
+        self.modules: set[str] = set()  # the user's, that the private attributes need
         self._build = build
         self._spell = spell
         self._pid = os.getpid()
@@ -71,7 +71,6 @@ class Writer:
         }
         self._translate_addresses()
         self._is_whole = False
-        self.classes = {each for each in self._objects if isinstance(each, type)}
         self._private_end = len(self._instructions)
         self._private_memory = len(self._memory)
 
@@ -147,6 +146,7 @@ class Writer:
         if id(value) not in self._numbers:
             if node and (place := code.own_name(value, kind)):
                 self._make(value, code.NAMED.name, node.key, [self._spell(place[0]), place[1]])
+                self.modules.update(place[:1] if self._is_whole else ())
                 is_whole = False
             elif node and (not is_whole or kind.is_handle or is_data_set(value)):
                 self._make(value, kind.name, node.key, None)

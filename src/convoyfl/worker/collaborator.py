@@ -1,6 +1,7 @@
 """The Collaborator: decode a task, run the site's steps, encode the result."""
 
 import time
+from contextlib import nullcontext
 
 from convoyfl.codec.decoder import load
 from convoyfl.codec.vocabulary import dotted
@@ -25,11 +26,11 @@ class CollaboratorRole(Role):
     def do(self, job: Work) -> TaskDone:
         side, task = self._side, job.task
         fingerprint = self._receive(task)
-        if job.released not in (None, fingerprint):
-            self._own.reseed(fingerprint.encode())
-        started = time.monotonic()
-        join = side.run(task.step)
-        seconds = time.monotonic() - started
+        is_another_task = job.released not in (None, fingerprint)
+        with self._own.reseeded(fingerprint.encode()) if is_another_task else nullcontext():
+            started = time.monotonic()
+            join = side.run(task.step)
+            seconds = time.monotonic() - started
         self._pulse.finish()
         self._guard.protect(side.private)
         public = side.public()
