@@ -135,7 +135,7 @@ def test_a_global_that_only_a_lambda_or_another_module_names_is_checked_too(site
     path = write(tmp_path / "rows", "1")
     loading = site(
         f"""
-        TABLE = open({str(path)!r}).read()
+        TABLE = open({str(path)!r}).readlines()
         FEATURES = {{"table": lambda: TABLE}}
         build = dict
         def step(flow):

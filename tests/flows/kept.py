@@ -4,6 +4,8 @@ A thing has one function that makes it and one that uses it. Using it
 must give something else each time, or losing its state would go unseen.
 """
 
+# ruff: noqa: SIM115  (files that stay open are the point)
+
 import array
 import bz2
 import collections
@@ -442,15 +444,15 @@ def lines(ending="\n", opener=open):
     return path
 
 
-named("readline", lambda: open(lines()), lambda f: f.readline())  # noqa: SIM115
-named("binary file", lambda: open(lines(), "rb"), lambda f: f.read(3))  # noqa: SIM115
-named("iterated file", lambda: open(lines()), lambda f: list(itertools.islice(f, 700))[-1])  # noqa: SIM115
-named("iterated CRLF", lambda: open(lines("\r\n")), next)  # noqa: SIM115
-named("iterated mixed ends", lambda: open(lines("\r\n.\n")), next)  # noqa: SIM115
+named("readline", lambda: open(lines()), lambda f: f.readline())
+named("binary file", lambda: open(lines(), "rb"), lambda f: f.read(3))
+named("iterated file", lambda: open(lines()), lambda f: list(itertools.islice(f, 700))[-1])
+named("iterated CRLF", lambda: open(lines("\r\n")), next)
+named("iterated mixed ends", lambda: open(lines("\r\n.\n")), next)
 named(
     "csv reader", lambda: csv.DictReader(open(lines(), newline="")), lambda r: (next(r), r.line_num)
 )
-named("bz2", lambda: bz2.open(lines(opener=bz2.open), "rt"), next, built_only=True)  # noqa: SIM115
+named("bz2", lambda: bz2.open(lines(opener=bz2.open), "rt"), next, built_only=True)
 
 
 @thing(lambda file: [next(file) for _ in range(3)])
@@ -471,7 +473,7 @@ def filled(folder):
     return sorted(os.listdir(folder.name))
 
 
-named("temporary file", lambda: tempfile.TemporaryFile("w+"), scribbled, built_only=True)  # noqa: SIM115
+named("temporary file", lambda: tempfile.TemporaryFile("w+"), scribbled, built_only=True)
 named("temporary folder", lambda: tempfile.TemporaryDirectory(), filled, built_only=True)
 named(
     "memmap", lambda: np.memmap(fresh_path(), "f4", "w+", shape=9), lambda m: (added(m), m.flush())

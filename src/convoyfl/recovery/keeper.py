@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from convoyfl.recovery.outputs import Outputs
 from convoyfl.recovery.process import ProcessState, SharedGenerators, restore_import_path
 from convoyfl.recovery.reader import Misfit, Reader
 from convoyfl.recovery.record import Origin, Progress, Record
+from convoyfl.recovery.reseeding import reseeding
 from convoyfl.recovery.writer import FLOW, Problem, Writer
 from convoyfl.text import listing
 
@@ -111,39 +112,11 @@ class OwnStateKeeper:
         if not self._is_building:
             self._unsaved = {}
 
-    @contextmanager
-    def reseeded(self, salt: bytes) -> Iterator[None]:
-        """Around a task: move every random generator to a stream of its own, which `salt` picks.
-
-        That includes one that the task makes and puts on the flow under a new name, as the task
-        before it may have done from the same seed.
-        """
+    def reseeded(self, salt: bytes) -> AbstractContextManager[None]:
+        """Around a task: move every random generator to a stream of its own, which `salt` picks."""
         self._origin.salt = new_hash(self._origin.salt + salt).digest()
         self._process.reseed(salt)
-        moved: dict[int, Any] = {}
-
-        def move(roots: list[Any]) -> None:
-            for value, kind in list(self._changes.reachable(roots)):
-                if id(value) not in moved:
-                    moved[id(value)] = value
-                    kind.reseed(value, salt)
-
-        move(self._roots())
-        flow_class = type(self.flow)
-        own, inherited = vars(flow_class).get("__setattr__"), flow_class.__setattr__
-
-        def set_attribute(flow: Any, name: str, value: Any) -> None:
-            if vars(flow).get(name) is None and not name.startswith("_convoy"):
-                move([[value]])
-            inherited(flow, name, value)
-
-        flow_class.__setattr__ = set_attribute
-        try:
-            yield
-        finally:
-            del flow_class.__setattr__
-            if own:
-                flow_class.__setattr__ = own
+        return reseeding(self.flow, self._roots(), self._changes.reachable, salt)
 
     @without_collector()
     def save(self, attributes: dict[str, Any], hidden: list[str]) -> OwnState:

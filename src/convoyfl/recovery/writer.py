@@ -122,13 +122,14 @@ class Writer:
 
     def _run(self, visit: Iterator[Any], value: Any, start: str | Node) -> None:
         visits = [visit]
-        values = self._path = [value]
+        above = [start.parent.value] if isinstance(start, Node) and start.parent else []
+        values = self._path = [*above, value]
         while visits:
             try:
                 child = next(visits[-1], None)
             except Exception as error:
                 why = error if isinstance(error, Unsavable) else cannot_be_saved(values[-1])
-                self._refuse(values, start, why)
+                self._refuse(values[len(above) :], start, why)
                 child = None
             if child is None:
                 visits.pop()
