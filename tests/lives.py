@@ -39,6 +39,7 @@ class Site:
 
     def __init__(self, folder, module, path=(), **arguments):
         self.folder, self.module, self.path, self.arguments = folder, module, path, arguments
+        self.flows_module = module
         self.work, self.blobs = folder / "work", folder / "blobs"
         self.work.mkdir(parents=True)
         self.blobs.mkdir()
@@ -59,7 +60,7 @@ class Site:
 
     def vocabulary(self):
         sys.path[:0] = map(str, self.path)
-        return Vocabulary(self.module, lambda name: False)
+        return Vocabulary(self.flows_module, lambda name: False)
 
 
 def _apart(function, *arguments):

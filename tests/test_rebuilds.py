@@ -227,6 +227,24 @@ def test_a_module_that_a_step_imports_has_its_state_brought_back(site):
     assert late.restarted_after_each([1, 2, 3, 4]) == late.live([1, 2, 3, 4]).outputs
 
 
+def test_an_installed_loader_is_the_operators_own(tmp_path):
+    source = """
+        class Feed:
+            position = 0
+        FEED = Feed()
+        def build():
+            return {"feed": FEED}
+        def step(flow):
+            flow.feed.position += 1
+            return flow.feed.position
+    """
+    folder = write(tmp_path / "site-packages" / "hospital.py", source).parent
+    site = Site(tmp_path, "hospital", [folder])
+    site.flows_module = "another"
+    first = site.live([1], loader="hospital.build")
+    assert site.live([2], first.saved, loader="hospital.build").outputs == [2]
+
+
 def test_switches_that_a_step_sets_stay_set(site):
     switching = site("""
         import os, numpy as np, torch

@@ -47,6 +47,7 @@ class Terms:
     folder: Path  # in which the steps work
     first_files: Path  # see `Outputs.begin`
     source: str = ""  # the hash of the code
+    loader: str = ""  # the dotted name of the private attributes' callable or dict
     seed: bytes = b""
     accepts_new_data: bool = False
     accept_command: str = ""
@@ -66,7 +67,7 @@ class OwnStateKeeper:
         self._terms = terms
         self._is_same_source = saved is not None and saved.source == terms.source
         self._seed = (saved and saved.seed) or terms.seed or os.urandom(32)
-        self._modules = OwnModules(vocabulary)
+        self._modules = OwnModules(vocabulary, terms.loader)
         self._tops: list[Node] = []
         self._shipped_tops: list[str] = []
         self._is_importing = self._is_building = True

@@ -7,11 +7,14 @@ from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.recovery.kinds.code import globals_of
 
-_NEVER_OWN = sys.stdlib_module_names | {"__main__", "sitecustomize", "usercustomize"}
+_NEVER_OWN = sys.stdlib_module_names | {"__main__", "sitecustomize", "usercustomize", ""}
 
 
 class OwnModules:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    """`loader` names the private attributes' source, which is the operator's even if installed."""
+
+    def __init__(self, vocabulary: Vocabulary, loader: str) -> None:
+        self._loader_package = loader.partition(".")[0]
         self._vocabulary = vocabulary
         self._finder = ModuleFinder()
         self._taken: set[str] = set()
@@ -21,7 +24,9 @@ class OwnModules:
         return self._vocabulary.is_own(name)
 
     def is_own(self, name: str) -> bool:
-        return self.is_shipped(name) or self.operators_folder(name) is not None
+        package = name.partition(".")[0]
+        is_loader = package == self._loader_package and package not in _NEVER_OWN
+        return is_loader or self.is_shipped(name) or self.operators_folder(name) is not None
 
     def operators_folder(self, name: str) -> str | None:
         """Where a module lies that is neither installed nor shipped."""

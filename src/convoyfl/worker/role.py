@@ -85,6 +85,7 @@ def _terms(setup: Setup) -> Terms:
         Path.cwd(),
         Path(setup.blobs).parent / "first-files",
         setup.experiment.bundle.source_hash,
+        setup.private.function or setup.private.mapping or "",
         setup.seed,
         setup.accepts_new_data,
         f"convoy {node} accept DIR {setup.run}",

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from convoyfl.codec.guard import is_data_set
 from convoyfl.codec.walk import has_base, is_tensor_type
 from convoyfl.recovery import rebuilding
 from convoyfl.recovery.kinds import arrays, code, containers, files, generators, handles, objects
@@ -197,7 +198,7 @@ class Kinds:
         if not isinstance(module, str) or module == "builtins" or self.is_own(module):
             return
         for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
-            if type(value) is kind and not isinstance(value, type):
+            if type(value) is kind and not isinstance(value, type) and not is_data_set(value):
                 self._by_name(value, (module, name))
 
     def _sentinel(self, value: Any) -> Kind:
