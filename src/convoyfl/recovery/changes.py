@@ -199,8 +199,10 @@ class Changes:
         return [each for each in held if id(each) in self._build.nodes]
 
     def _check_memory(self) -> None:
+        # An array that has moved has another shape too, which has been noticed by now.
+        any_may_have_moved = self._may_have_garbage
         for area in self._writable:
-            if not area.region.is_intact():
+            if (any_may_have_moved or area.has_storage) and not area.region.is_intact():
                 area.is_gone = self._may_have_garbage = True
             elif not area.is_changed and self._build.digest(area.region.read()) != area.digest:
                 area.is_changed = True
@@ -220,7 +222,7 @@ class Changes:
             if not area.is_gone and not any(map(area.is_read_by, area.members)):
                 area.is_gone = True
             if area.is_gone:
-                area.region.spans = []
+                area.region.let_go()
         build.doubts = [each for each in build.doubts if not each[0].is_gone]
         self.changed = [node for node in self.changed if not node.is_gone]
         self._regroup()

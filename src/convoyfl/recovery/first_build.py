@@ -87,6 +87,7 @@ class Area:
         self.members = members
         self.digest = digest  # of its bytes, to notice a change
         self.content: object = [digest]  # of its values, to tell it from another build's
+        self.has_storage = any(span.is_storage for span in region.spans)
         self.key = _hash("memory", members[0].key)
         self.root = members[0].root
         self.is_changed = False

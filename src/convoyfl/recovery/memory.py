@@ -68,6 +68,7 @@ class Region:
         self.start = span.start
         self.end = span.end
         self.spans = [span]
+        self._bytes: Bytes | None = None
 
     @property
     def size(self) -> int:
@@ -94,7 +95,13 @@ class Region:
         if self.device != "cpu":
             copy: Bytes = as_tensor(self.spans[0].owner).cpu().numpy()
             return copy
-        return np.asarray(_Exposed(self.start, self.size, self.spans))
+        if self._bytes is None:
+            self._bytes = np.asarray(_Exposed(self.start, self.size, self.spans))
+        return self._bytes
+
+    def let_go(self) -> None:
+        self.spans = []
+        self._bytes = None
 
     def write(self, data: Bytes) -> None:
         if data.size != self.size:

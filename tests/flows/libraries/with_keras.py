@@ -1,5 +1,7 @@
 """Two Keras models with dropout: one that the callable makes, and one that the first step does."""
 
+import copy
+
 import keras
 import numpy as np
 
@@ -31,7 +33,7 @@ def step(flow):
         flow.model.set_weights(flow.weights)
     x = flow.x + keras.ops.convert_to_numpy(keras.random.normal((48, 4), stddev=0.01))
     histories = [
-        model.fit(x, flow.y, batch_size=16, verbose=0).history
+        copy.deepcopy(model.fit(x, flow.y, batch_size=16, verbose=0).history)
         for model in (flow.model, flow._second)
     ]
     return flow.model.get_weights(), [histories, flow.model.evaluate(x, flow.y, verbose=0)]
