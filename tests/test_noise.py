@@ -4,7 +4,7 @@ import pytest
 from flows.noisy import Late, Releasing, secrets
 from support import convoy, convoy_json, failure_of, start, until
 
-from convoyfl import Collaborator, ExperimentFailed, Policy
+from convoyfl import Aggregator, Collaborator, ExperimentFailed, Policy
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +67,16 @@ def test_changed_data_stops_a_site_until_it_is_accepted_and_then_gets_new_noise(
     flow.run(resume=run)
     assert flow.last == pytest.approx([1000] * 5, abs=10)
     assert len(flow.noise("a")) == 3 and all_differ(flow.noise("a"))
+
+
+def test_the_aggregators_changed_data_is_accepted_at_the_director(new_federation, sites, tmp_path):
+    (tmp_path / "secret").write_text("42")
+    keeper = Aggregator("", secrets, path=str(tmp_path / "secret"))
+    federation = new_federation(sites, aggregator=keeper)
+    run = failure_of(federation, flow := Releasing(tmp_path, slip=2)).run_id
+    (tmp_path / "secret").write_text("1000")
+    (tmp_path / "mended").touch()
+    with pytest.raises(ExperimentFailed, match=rf"self\.secret.*director accept DIR {run}"):
+        flow.run(resume=run)
+    convoy("director", "accept", federation.director.folder, run)
+    assert flow.run(resume=run).status == "completed"

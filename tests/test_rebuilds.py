@@ -245,6 +245,23 @@ def test_an_installed_loader_is_the_operators_own(tmp_path):
     assert site.live([2], first.saved, loader="hospital.build").outputs == [2]
 
 
+def test_a_new_object_may_leave_its_handle_out_of_a_copy(site):
+    reconnecting = site("""
+        from concurrent.futures import ThreadPoolExecutor
+        class Client:
+            pool, calls = None, 0
+            def __getstate__(self):
+                return {"calls": self.calls}
+        build = dict
+        def step(flow):
+            client = flow._client = getattr(flow, "_client", Client())
+            client.pool = client.pool or ThreadPoolExecutor(1)
+            client.calls += 1
+            return client.calls
+    """)
+    assert reconnecting.restarted_after_each([1, 2, 3]) == [1, 2, 3]
+
+
 def test_switches_that_a_step_sets_stay_set(site):
     switching = site("""
         import os, numpy as np, torch

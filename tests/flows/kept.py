@@ -522,7 +522,10 @@ def inserted(database):
     return database.execute("SELECT count(*) FROM seen").fetchone()
 
 
-@thing(inserted, built_only=True)
+named("system's chance", lambda: (secrets.SystemRandom(), []), lambda k: appended(k[1]))
+
+
+@thing(inserted)
 def database_made_afresh():
     database = connect(fresh_path())
     database.executescript("DROP TABLE IF EXISTS seen; CREATE TABLE seen (n)")
@@ -533,8 +536,8 @@ def connect(path, **options):
     return sqlite3.connect(path, **{"isolation_level": None} | options)
 
 
-named("database in memory", lambda: connect(":memory:"), inserted, built_only=True)
-named("database in a file", lambda: connect(fresh_path()), inserted, built_only=True)
+named("database in memory", lambda: connect(":memory:"), inserted)
+named("database in a file", lambda: connect(fresh_path()), inserted)
 named("cursor", lambda: connect(":memory:").execute("VALUES (1), (2)"), next, into=LOUD)
 named("open transaction", lambda: connect(":memory:", isolation_level=""), inserted, into=LOUD)
 named("lock", lambda: (threading.Lock(), threading.RLock(), []), lambda k: appended(k[2]))

@@ -28,7 +28,7 @@ from convoyfl.recovery.kinds import Kinds, code, containers, files, handles, obj
 from convoyfl.recovery.kinds.arrays import OverMemory
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Namespace, Unsavable, pairs
 
-_FEW = 16
+_FEW = 16  # a list of more is data, not a stopwatch; more arrays are not hashed one by one
 
 PRIVATE = "self"  # the start of the private attributes' roots, as in "self.rows"
 
@@ -183,10 +183,12 @@ class FirstBuild:
             node.signature = kind.signature(value)
             own = kind.fingerprint(value)
             doubt = kind.doubt(value)
+            labels = kind.labels(value, held) if not ATOMS.issuperset(map(type, held)) else None
         except Exception:
             kind = node.kind = handles.OPAQUE
             held = node.held = ()
-            own, doubt = None, kind.doubt(value)
+            own = labels = None
+            doubt = kind.doubt(value)
         if doubt:
             self.doubts.append((node, doubt))
         if kind.is_output:
@@ -204,12 +206,12 @@ class FirstBuild:
             held = ()
         if issubclass(type(value), set | frozenset):
             tokens = self._tokens_of_set(node)
-        elif ATOMS.issuperset(map(type, held)):
+        elif labels is None or not held:
             tokens = list(held)
         else:
             tokens = [
                 item if type(item) in ATOMS else self._token(node, label, item, queue, enters_code)
-                for label, item in zip(kind.labels(value, held), held, strict=True)
+                for label, item in zip(labels, held, strict=True)
             ]
         self._add_fingerprint(node, own, tokens)
 
@@ -249,10 +251,10 @@ class FirstBuild:
     def _without_unsteady_entries(self, node: Node) -> Sequence[Any]:
         """What it holds, with None for each value that differs between any two processes."""
         held, keys = node.held, []
+        is_row = node.parent is not None and type(node.parent.value) is list
         for at, (key, item) in enumerate(pairs(node.held), len(held) // 2):
-            is_time = self._clock.is_reading(key, item) or (
-                type(key) is str and names_a_duration(key)
-            )
+            is_duration = not is_row and type(key) is str and names_a_duration(key)
+            is_time = is_duration or self._clock.is_reading(key, item)
             if is_time or is_process_id(key, item):
                 held = [*held[:at], None, *held[at + 1 :]]
                 keys += [key] if is_time else []

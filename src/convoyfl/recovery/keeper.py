@@ -1,10 +1,8 @@
-"""Builds a node, brings it back to a saved state, and saves it after each task."""
+"""Brings a newly built node back to a saved state, and saves it after each task."""
 
-import importlib
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,28 +13,21 @@ from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
 from convoyfl.messages import OwnState, encode, files_of, new_hash
-from convoyfl.recovery import constants, format1, rebuilding, record
-from convoyfl.recovery.chance import Chance
-from convoyfl.recovery.changes import Changes
-from convoyfl.recovery.clock import Clock
-from convoyfl.recovery.first_build import PRIVATE, FirstBuild, Node
-from convoyfl.recovery.imports import ImportWatch
-from convoyfl.recovery.kinds import Kinds, handles
+from convoyfl.recovery import format1, record
+from convoyfl.recovery.builder import CALLABLE, Builder, Import
+from convoyfl.recovery.first_build import PRIVATE
+from convoyfl.recovery.kinds import handles
 from convoyfl.recovery.kinds.base import Kind
 from convoyfl.recovery.modules import OwnModules
 from convoyfl.recovery.outputs import Outputs
-from convoyfl.recovery.process import ProcessState, SharedGenerators, restore_import_path
+from convoyfl.recovery.process import ProcessState, restore_import_path
 from convoyfl.recovery.reader import Misfit, Reader
 from convoyfl.recovery.record import Origin, Progress, Record
 from convoyfl.recovery.reseeding import reseeding
 from convoyfl.recovery.writer import FLOW, Problem, Writer
 from convoyfl.text import listing
 
-# Imports the code. Returns a flow with no attributes, and what builds the private ones.
-Import = Callable[[], tuple[Any, Callable[[], dict[str, Any]]]]
-
 _RESTARTED = "This node's worker was restarted, and"
-_CALLABLE = "the callable"  # a stage of the build; the others are named after their modules
 
 
 @dataclass(frozen=True)
@@ -58,60 +49,50 @@ class OwnStateKeeper:
 
     def __init__(self, load: Import, shelf: Shelf, vocabulary: Vocabulary, terms: Terms) -> None:
         saved = terms.saved
-        self.flow: Any
-        self.private: dict[str, Any]
-        self.hidden: list[str] = []
-        self._unsaved = _unsaved_of(saved)
+        self.hidden: list[str] = []  # private attributes that the aggregator's steps have deleted
         self._shelf = shelf
         self._vocabulary = vocabulary
         self._terms = terms
         self._is_same_source = saved is not None and saved.source == terms.source
         self._seed = (saved and saved.seed) or terms.seed or os.urandom(32)
         self._modules = OwnModules(vocabulary, terms.loader)
-        self._tops: list[Node] = []
-        self._shipped_tops: list[str] = []
-        self._is_importing = self._is_building = True
         self._pickled_origin: tuple[object, bytes] | None = None
-        self.require_whole(lambda name: True)
+        self._unsaved = _unsaved_of(saved)
+        self._require_saved(but=lambda name: True)  # before the callable can touch any file
 
         stored = Record(saved.graph, shelf) if saved and saved.layout == record.LAYOUT else None
+        older = format1.SavedState(saved, shelf, vocabulary) if saved and not stored else None
         self._origin = stored.origin() if stored else Origin()
-        self._clock = Clock(self._origin.computed)
-        self._build = FirstBuild(Kinds(self._modules.is_own), shelf.digest, self._clock)
-        self._changes = Changes(self._build)
-        self._chance = Chance(self._seed, self._origin.births, self._modules.is_own)
+        if older and older.birth:
+            self._origin.births[CALLABLE] = older.birth
         sizes = stored.progress.file_sizes if stored else {}
         self._outputs = Outputs(terms.folder, self._origin.built_files, sizes)
-        self._watch = ImportWatch(self._is_watched, self._around_import)
-        rebuilding.start_recording()
-        self._chance.seed_process()
-        shared = SharedGenerators()
+        builder = self._builder = Builder(self._origin, self._seed, self._modules, shelf)
+        self._build = builder.build
+        self._changes = builder.changes
         with self._outputs.shielded():
-            older = self._build_first(load, saved if stored is None else None)
-            self._process = ProcessState(self._modules.is_own, shared)
+            self.flow, build_private = builder.load(load, self._is_same_source)
+            self.private = builder.call(build_private)
+            self._process = ProcessState(self._modules.is_own, builder.generators)
             if stored:
                 restore_import_path(stored.progress.process)
-                self._import_again()
+                builder.import_the_rest()
         self.build = self._name_build()
+
         if stored:
             self._restore(stored)
         elif older:
-            self.require_whole(lambda name: name not in self.private)
+            self._require_saved(but=lambda name: name not in self.private)
             self.hidden = older.restore(self.private, vars(self.flow))
         else:
             self._outputs.begin(self._first_outputs(), terms.first_files)
         self._origin.built_files = self._outputs.built
-        self._is_building = False
         shelf.settle()
 
     def require_whole(self, replaced: Callable[[str], bool] = lambda name: False) -> None:
-        """Raise if the restored state lacks something that is not about to be replaced anyway."""
-        for root, problem in self._unsaved.items():
-            owner, _, name = root.partition(".")
-            if owner != FLOW or not replaced(name):
-                raise StorageError(f"{_RESTARTED} its state cannot be brought back: {problem}")
-        if not self._is_building:
-            self._unsaved = {}
+        """Raise if the flow lacks an attribute that is not about to be replaced anyway."""
+        self._require_saved(but=replaced)
+        self._unsaved = {}
 
     def reseeded(self, salt: bytes) -> AbstractContextManager[None]:
         """Around a task: move every random generator to a stream of its own, which `salt` picks."""
@@ -127,7 +108,7 @@ class OwnStateKeeper:
         """
         try:
             self._changes.update(self._roots())
-            changed = self._changes.changed_entries(self._tops[0])
+            changed = self._changes.changed_entries(self._builder.tops[0])
             writer = Writer(self._build, self._anchors(), self._vocabulary.spell)
             packer = Packer(self._shelf)
             writer.private({name: self.private[name] for name in changed})
@@ -158,92 +139,24 @@ class OwnStateKeeper:
             self.build,
         )
 
-    # The first build
+    # Restoring
 
-    def _build_first(self, load: Import, older: OwnState | None) -> format1.SavedState | None:
-        origin, chance = self._origin, self._chance
-        self._watch.install()
-        with chance.repeating("the imports", from_birth=False):
-            self.flow, build_private = load()
-        self._watch.install()  # again, ahead of the finder of the flow's own modules
-        if self._is_same_source:
-            constants.put_back(origin.constants)
-        else:
-            origin.computed = self._clock.so_far()
-        shipped = (
-            sys.modules[name] for name in list(sys.modules) if self._modules.is_shipped(name)
-        )
-        origin.constants = constants.computed_in(list(shipped))
-        saved = format1.SavedState(older, self._shelf, self._vocabulary) if older else None
-        if saved and saved.birth:
-            origin.births[_CALLABLE] = saved.birth
-        with chance.repeating(_CALLABLE):
-            self.private = build_private()
-        if not self.private:  # nothing was built, so no task needs to save these states
-            del origin.births[_CALLABLE]
-        with without_collector():
-            nodes = self._build.add_private(self.private)
-            self._tops.append(nodes[0])
-            self._add_modules(nodes)
-        self._is_importing = False
-        return saved
-
-    def _import_again(self) -> None:
-        """Also those that the callable imported only the first time, as when it filled a cache."""
-        for name in self._origin.modules.copy():
-            with suppress(ModuleNotFoundError):  # edited code has done away with it
-                importlib.import_module(name)
-
-    def _add_modules(self, nodes: list[Node]) -> list[Node]:
-        found = self._build.add_modules(self._modules.take_new())
-        for top in (node for node in found if node.parent is None):
-            self._tops.append(top)
-            if top.value.__name__ not in self._origin.modules and top.root != FLOW_MODULE:
-                self._origin.modules.append(top.value.__name__)
-            if self._modules.is_shipped(top.value.__name__):
-                self._shipped_tops.append(top.root)
-        self._changes.watch(nodes + found)
-        self._shelf.release()
-        return found
-
-    def _is_watched(self, module: str) -> bool:
-        return module == "torch" or (not self._is_importing and self._modules.is_own(module))
-
-    @contextmanager
-    def _around_import(self, module: str) -> Iterator[None]:
-        """A module of the user's that a step imports joins the first build, before it is used."""
-        if module == "torch":
-            yield
-            self._chance.seed_torch()
-            return
-        self._is_importing = True
-        try:
-            with self._chance.repeating(module):
-                yield
-        except BaseException:
-            del self._origin.births[module]
-            raise
-        finally:
-            self._is_importing = False
-        is_first_time = module not in self._origin.modules
-        if is_first_time:  # ahead of those that it has imported, which must follow from it again
-            self._origin.modules.append(module)
-        nodes = self._add_modules([])
-        for node in nodes if is_first_time and self._origin.salt else ():
-            node.kind.reseed(node.value, self._origin.salt)
+    def _require_saved(self, but: Callable[[str], bool]) -> None:
+        """`but` excuses attributes of the flow's copy. Nothing else can be done without."""
+        for root, problem in self._unsaved.items():
+            owner, _, name = root.partition(".")
+            if owner != FLOW or not but(name):
+                raise StorageError(f"{_RESTARTED} its state cannot be brought back: {problem}")
 
     def _name_build(self) -> str:
         """The saved name holds until the operator accepts other data."""
         saved = self._terms.saved
         if saved and saved.build and not self._terms.accepts_new_data:
             return saved.build
-        data = sorted(each for each in self._build.sums().items() if not self._is_shipped(each[0]))
+        data = sorted(
+            each for each in self._build.sums().items() if not self._builder.is_shipped(each[0])
+        )
         return new_hash(encode([saved and saved.build, data])).hexdigest()
-
-    def _is_shipped(self, root: str) -> bool:
-        return root.rpartition(".")[0] in self._shipped_tops
-
-    # Restoring
 
     def _restore(self, stored: Record) -> None:
         build, main = self._build, self._vocabulary.main
@@ -296,12 +209,14 @@ class OwnStateKeeper:
         """Edited code may change its own globals, and a global that is gone cannot be in use."""
         if root.startswith(f"{PRIVATE}."):
             return True
-        return root in self._build.roots and (self._is_same_source or not self._is_shipped(root))
+        return root in self._build.roots and (
+            self._is_same_source or not self._builder.is_shipped(root)
+        )
 
     # Saving
 
     def _roots(self) -> list[Any]:
-        return [vars(self.flow), *(top.value for top in self._tops)]
+        return [vars(self.flow), *(top.value for top in self._builder.tops)]
 
     def _anchors(self) -> dict[int, Any]:
         return {1: self.flow, 2: vars(self.flow), 3: self.flow.runtime}

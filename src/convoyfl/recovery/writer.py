@@ -140,7 +140,7 @@ class Writer:
 
     def _visit(self, value: Any, is_due: bool = False) -> Iterator[Any]:
         node = self._build.nodes.get(id(value))
-        kind = node.kind if node else self._build.kinds.of(value).held_by(self._path)
+        kind = node.kind if node else self._build.kinds.of_new(value, self._path)
         if kind.is_output:
             self.outputs.append((kind, value))
         is_whole = node is None or self._is_whole

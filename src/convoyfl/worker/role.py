@@ -67,6 +67,8 @@ class Role(ABC):
             words = source_words(self._setup.experiment.bundle)
             shown = own.unsaved[name]
             if self._setup.safe_errors:
+                attribute = name.partition(".")[2]  # `setattr` can make one of data
+                shown = shown if attribute in words else shown.replace(attribute, "...", 1)
                 shown = without_quoted(shown, words)
             node = self._setup.site or "the aggregator"
             yield f"A restart of {node} would fail just now: {shown}"

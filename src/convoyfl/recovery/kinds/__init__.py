@@ -12,7 +12,7 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,16 @@ import numpy as np
 from convoyfl.codec.guard import is_data_set
 from convoyfl.codec.walk import has_base, is_tensor_type
 from convoyfl.recovery import rebuilding
-from convoyfl.recovery.kinds import arrays, code, containers, files, generators, handles, objects
+from convoyfl.recovery.kinds import (
+    arrays,
+    code,
+    containers,
+    files,
+    generators,
+    handles,
+    objects,
+    stores,
+)
 from convoyfl.recovery.kinds import torch as torch_kinds
 from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, is_among
 
@@ -45,6 +54,7 @@ _SEALED = (
     *("pandas.api.extensions.", "polars.", "PIL.Image.Image", "tokenizers.", "sentencepiece."),
 )
 _JAX_ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl", "jax.Array")
+_PLAIN = ATOMS | {*containers.MUTABLE, tuple}
 _CSV = type(csv.reader([])), type(csv.writer(io.StringIO()))
 _STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
 
@@ -65,6 +75,16 @@ class Kinds:
         except Exception:  # an odd object must cost no more than the next restart
             return handles.OPAQUE
 
+    def of_new(self, value: Any, holders: Sequence[Any]) -> Kind:
+        """The kind of an object that a step made, which a restart must make from nothing."""
+        kind = self.of(value)
+        if kind is objects.INSTANCE and self._choices[type(value)] == self._with_own_pickling:
+            parts = (
+                each for each in getattr(value, "__dict__", {}).values() if type(each) not in _PLAIN
+            )
+            return _around(value, [p for p in parts if isinstance(self.of(p), handles.Service)])
+        return kind.held_by(holders)
+
     def _of(self, value: Any) -> Kind:
         choice = self._choices.get(type(value))
         if choice is None:
@@ -80,6 +100,7 @@ class Kinds:
     def _choice_for(self, kind: type) -> Choice:
         exact: dict[type, Choice] = {
             **containers.MUTABLE,
+            **handles.BY_TYPE,
             **dict.fromkeys(containers.VIEWS, containers.VIEW),
             **dict.fromkeys(_CSV, files.ROWS),
             tuple: _tuple,
@@ -118,7 +139,12 @@ class Kinds:
             return objects.CONSTANT
         if is_among(kind, _SEALED):
             return objects.SEALED
-        return generators.kind_for(kind) or torch_kinds.kind_for(kind) or handles.kind_for(kind)
+        for base, found in (handles.BY_BASE | stores.BY_BASE).items():
+            if has_base(kind, base):
+                return found
+        if handles.is_service(kind):
+            return handles.SERVICE
+        return generators.kind_for(kind) or torch_kinds.kind_for(kind)
 
     def _general_choice(self, kind: type) -> Choice:
         native = objects.native_base(kind)
@@ -181,15 +207,9 @@ class Kinds:
         return handles.OPAQUE if recipe is None else objects.REDUCED
 
     def _with_own_pickling(self, value: Any) -> Kind:
-        """The class's own way is taken only to get round something opaque, such as a C pointer."""
         parts = getattr(value, "__dict__", {}).values()
         suspects = (each for each in parts if objects.is_native(type(each)))
-        opaque = [each for each in suspects if self.of(each) is handles.OPAQUE]
-        if opaque and isinstance(objects.reduce(value), tuple):
-            still_held = set(map(id, objects.REDUCED.held(value)))
-            if still_held.isdisjoint(map(id, [*opaque, vars(value)])):
-                return objects.REDUCED
-        return objects.INSTANCE
+        return _around(value, [each for each in suspects if self.of(each) is handles.OPAQUE])
 
     # Objects that a library keeps under a name, and compares others with by identity
 
@@ -209,6 +229,15 @@ class Kinds:
                     if type(each) is object and id(each) not in self._named:
                         self._by_name(each, (module_name, name))
         return self._named[id(value)][1] if id(value) in self._named else handles.SENTINEL
+
+
+def _around(value: Any, obstacles: list[Any]) -> Kind:
+    """A class's own way of pickling is taken only to get round such things as a C pointer."""
+    if obstacles and isinstance(objects.reduce(value), tuple):
+        still_held = set(map(id, objects.REDUCED.held(value)))
+        if still_held.isdisjoint(map(id, [*obstacles, vars(value)])):
+            return objects.REDUCED
+    return objects.INSTANCE
 
 
 def _would_lose_by_rebuilding(kind: Kind, value: Any) -> bool:
