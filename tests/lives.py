@@ -9,6 +9,7 @@ import importlib
 import multiprocessing
 import os
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -83,6 +84,7 @@ def _live(site, rounds, after, salt, terms):
     sys.dont_write_bytecode = True  # tests edit a module within a second
     multiprocessing.set_start_method("fork", force=True)  # as in a real worker
     os.chdir(site.work)
+    tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=site.folder)
 
     def load():
         module = importlib.import_module(site.module)

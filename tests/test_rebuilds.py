@@ -54,7 +54,7 @@ def test_entropy_that_a_step_asks_for_is_the_systems_own(site):
 
 def test_names_and_times_that_the_top_level_computes_stay_as_they_were(site):
     stamped = site("""
-        import os, time
+        import os, tempfile, time
         from datetime import datetime
         NAME = f"run-{time.time_ns()}"
         STARTED = datetime.now()
@@ -63,7 +63,8 @@ def test_names_and_times_that_the_top_level_computes_stay_as_they_were(site):
         class Settings:
             out = f"out-{os.getpid()}"
         def build():
-            return {"log": f"{NAME}.log", "clock": {"start": time.perf_counter()}}
+            clock = {"start": time.perf_counter()}
+            return {"log": f"{NAME}.log", "clock": clock, "scratch": tempfile.mkdtemp()}
         def step(flow):
             return NAME, STARTED, CONFIG, Settings.out, flow.log, flow.clock
     """)

@@ -99,7 +99,7 @@ class Chance:
             frame = frame.f_back
         module = frame.f_globals.get("__name__", "")
         is_own = self._is_own(module)
-        if only_for_own and not is_own:
+        if (only_for_own and not is_own) or module == "tempfile":  # its names must be new
             return None
         asker = f"{self._stage} {'' if is_own else module} {frame.f_code.co_qualname}"
         self._asked[asker] += 1

@@ -56,7 +56,8 @@ class Fingerprints:
     def __init__(self) -> None:
         self.by_root: dict[str, int] = defaultdict(int)
         self._with_addresses: list[tuple[str, Node, list[Any]]] = []
-        self._scratch = os.path.basename(os.environ.get("TMPDIR", "")).encode()
+        scratch = os.fsencode(os.environ.get("TMPDIR", ""))
+        self._temporary = re.compile(re.escape(scratch) + rb"[\w./-]*") if scratch else None
 
     def add(self, root: str, node: "Node", tokens: list[Any]) -> None:
         tokens = steady(node, tokens)
@@ -80,8 +81,8 @@ class Fingerprints:
     def _add(self, root: str, key: int, tokens: list[Any]) -> None:
         # Version 2 is the last that does not note which equal values are one object.
         data = marshal.dumps(tokens, 2)
-        if len(self._scratch) > 16:
-            data = data.replace(self._scratch, b"")
+        if self._temporary:
+            data = self._temporary.sub(b"", data)
         self.by_root[root] = (self.by_root[root] + xxhash.xxh3_64_intdigest(data, key)) % 2**64
 
 
