@@ -26,6 +26,20 @@ def cause_and_cure(error: OSError) -> str:
     return f"{error.strerror}. {cure}"
 
 
+def damaged_state(file: object, problem: str) -> str:
+    return (
+        f"Stored state is damaged: {file} {problem}. It was not loaded. A resume sends it again if "
+        "another node has it. If not, restore the node's folder from a copy, or start a new run."
+    )
+
+
+def missing_state(path: Path) -> str:
+    aside = path.with_name(path.name + DAMAGED)
+    if aside.exists():
+        return damaged_state(path, f"fails its checksum, and is set aside as {aside.name}")
+    return damaged_state(path, "is missing")
+
+
 def set_aside_damaged(path: Path) -> None:
     """Free the name, so that the file is sent again, but keep what may be the only copy."""
     with suppress(OSError):

@@ -94,7 +94,7 @@ def accept(options: Namespace) -> None:
     with closing(Site(options.dir)) as site:
         site.accept(options.run)
     print(
-        f"This site may go on with run {options.run} on its data as it is now, from its next task. "
+        f"This site may go on with run {options.run} on the data that its next worker loads. "
         f"If the run has failed, its owner resumes it: convoy resume {options.run}"
     )
 
@@ -115,6 +115,13 @@ def export(options: Namespace) -> None:
             "These are not the run's final results: the site no longer had the state of its last "
             "counted task when the run ended. If its folder is an old copy, restore the latest."
         )
+    for task, state in holding.states if holding and not holding.settled else ():
+        if state == own:
+            print(
+                f"The run has not completed. These are from the site's task in round {task.round}, "
+                "whether or not a join has counted it."
+            )
+            break
 
 
 def delete(options: Namespace) -> None:

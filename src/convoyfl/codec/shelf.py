@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from convoyfl import limits
 from convoyfl.codec import mapped
-from convoyfl.disk import cause_and_cure, set_aside_damaged
+from convoyfl.disk import cause_and_cure, damaged_state, missing_state, set_aside_damaged
 from convoyfl.errors import StorageError
 from convoyfl.messages import Blob, Packed, new_hash
 from convoyfl.spares import Spares
@@ -96,7 +96,7 @@ class Shelf:
         """The blob's checked bytes. Each call gives memory of its own, copied on write."""
         if blob.data is not None:
             if new_hash(blob.data).hexdigest() != blob.digest:
-                raise StorageError(f"Stored state is damaged: {blob.digest} fails its checksum.")
+                raise StorageError(damaged_state(blob.digest, "fails its checksum"))
             return np.frombuffer(blob.data, np.uint8)
         path, copy = self._path(blob, first), None
         is_new = path not in self._sound and self._copied + blob.size <= self._copy_up_to
@@ -104,9 +104,10 @@ class Shelf:
             self._copied += blob.size
             copy = aligned_memory(blob.size)
         if not self._is_sound(path, blob, copy):
-            problem = "fails its checksum" if path.exists() else "is missing"
             set_aside_damaged(path)
-            raise StorageError(f"Stored state is damaged: {path} {problem}. It was not loaded.")
+            if path.exists():  # on a disk that allows no renaming
+                raise StorageError(damaged_state(path, "fails its checksum"))
+            raise StorageError(missing_state(path))
         if copy is not None:
             return copy
         with path.open("rb") as file:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convoyfl import background, limits, spares
-from convoyfl.disk import DAMAGED, cause_and_cure
+from convoyfl.disk import DAMAGED, cause_and_cure, missing_state
 from convoyfl.errors import StorageError
 from convoyfl.messages import DIGEST, Blob
 from convoyfl.store.folder import sync
@@ -26,7 +26,7 @@ def storage_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        raise StorageError(f"Stored state is damaged: {error.filename} is missing.") from None
+        raise StorageError(missing_state(Path(error.filename or folder))) from None
     except OSError as error:
         if error.errno is None:  # a broken connection and the Director's refusal are OSErrors too
             raise

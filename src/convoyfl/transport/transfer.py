@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from convoyfl import limits
+from convoyfl.disk import damaged_state
 from convoyfl.errors import StorageError, Unreachable
 from convoyfl.messages import Blob, Offer, Wanted, new_hash
 from convoyfl.spares import Spares
@@ -88,9 +89,7 @@ async def receive_files(
             raise Unreachable("A broken transfer has to start again.")
         damaged.append(digest)
     if damaged:
-        raise Corrupt(
-            f"Stored state is damaged: {damaged[0]} fails its checksum. It was not loaded."
-        )
+        raise Corrupt(damaged_state(damaged[0], "fails its checksum"))
 
 
 async def _receive_file(

@@ -4,9 +4,13 @@ This imports the run's source, so the `export` commands run it as a process of i
 `python -m convoyfl.worker.export BLOBS OUT`, with the bundle and the saved state on stdin.
 """
 
+import copy
+import io
 import os
+import pickle
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +37,51 @@ def export(bundle: Bundle, own: OwnState, blobs: Path, out: Path) -> None:
         for name, module in list(sys.modules.items()):
             if name != "__main__" and finder.is_own(name):
                 cloudpickle.register_pickle_by_value(module)
-        write_private(out, cloudpickle.dumps({k: _portable(k, v) for k, v in attributes.items()}))
+        write_private(out, pickled(attributes))
+
+
+def pickled(attributes: dict[str, Any]) -> bytes:
+    """All in one pickle, so that an optimizer stays tied to its model's parameters."""
+    with suppress(Exception):
+        return _checked(attributes, cloudpickle.Pickler)
+    portable = {name: _portable(name, value) for name, value in attributes.items()}
+    return _checked(portable, _StateDictPickler)
 
 
 def _portable(name: str, value: Any) -> Any:
-    """Some objects that a restart can patch refuse to be pickled, such as a parametrized module."""
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            cloudpickle.dump(value, nowhere)
-    except Exception as error:
-        has_state = callable(getattr(value, "state_dict", None))
-        instead = "its state_dict()" if has_state else "None"
-        print(f"self.{name} cannot be pickled ({error}), so {instead} stands in its place.")
-        return value.state_dict() if has_state else None
+    """Say what the attribute loses. It is None if even that does not help."""
+    if problem := _problem(value, cloudpickle.Pickler):
+        if _problem(value, _StateDictPickler):
+            print(f"self.{name} cannot be pickled ({problem}), so None stands in its place.")
+            return None
+        print(f"self.{name} cannot be pickled whole ({problem}), so it comes with a state_dict().")
     return value
+
+
+class _StateDictPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Some objects that a restart can patch cannot be pickled, such as a parametrized module."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if hasattr(type(value), "state_dict") and _problem(value, cloudpickle.Pickler):
+            return copy.copy, (value.state_dict(),)
+        return super().reducer_override(value)
+
+
+def _problem(value: Any, pickler: type[pickle.Pickler]) -> Exception | None:
+    try:
+        _checked(value, pickler)
+    except Exception as error:
+        return error
+    return None
+
+
+def _checked(value: Any, pickler: type[pickle.Pickler]) -> bytes:
+    """A pickle that was also loaded again: Opacus's optimizer makes one that cannot be."""
+    file = io.BytesIO()
+    pickler(file).dump(value)
+    data = file.getvalue()
+    pickle.loads(data)
+    return data
 
 
 if __name__ == "__main__":
@@ -54,6 +89,4 @@ if __name__ == "__main__":
     try:
         export(*given, *map(Path, sys.argv[1:]))
     except StorageError as error:
-        sys.exit(
-            f"{error} {error.__cause__ or ''} Run the command in a folder that has its module."
-        )
+        sys.exit(f"{error} {error.__cause__ or ''}".rstrip())
