@@ -44,7 +44,7 @@ class StepInPlace:
         self._side = SiteSide(blank(Averaging, RuntimeView([]), {"input": setup.site}), {})
         self._shelf = Shelf(Path(setup.blobs))
         self._replies = asyncio.Queue()
-        self._replies.put_nowait(Ready([]))
+        self._replies.put_nowait(Ready([], ""))
         self.reply = self._replies.get
 
     def send(self, work):

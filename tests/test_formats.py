@@ -3,6 +3,7 @@
 import pickle
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from formats import stored_torch
 from formats.stored_flow import federation_in
 from support import ROOT, convoy, convoy_json, finish, until_all_wait
 
+from convoyfl import Collaborator
+from convoyfl.testing import Federation
 from convoyfl.version import STORAGE_FORMAT
 
 
@@ -54,6 +57,22 @@ def test_a_run_with_torch_state_goes_on_to_the_undisturbed_result(version, tmp_p
     exported = pickle.loads((tmp_path / "o" / "private_attributes.pkl").read_bytes())
     assert exported["optimizer"].param_groups[0]["params"][0] is exported["head"].weight
     assert exported["schedule"].last_epoch == 4
+
+
+def with_a_log():
+    return {"tasks": 0, "log": Path("log.txt").open("w")}
+
+
+@pytest.mark.filterwarnings("ignore:The state uses Tally")
+def test_what_steps_wrote_under_format_1_outlasts_the_callable_opening_it_again(tmp_path):
+    shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path / "stored")
+    for work in (tmp_path / "stored" / "envoys" / "a").glob("work-*"):
+        (work / "log.txt").write_text("rounds 1 and 2")
+    with Federation([Collaborator("a", with_a_log)], folder=tmp_path / "stored") as federation:
+        running = federation.runtime().runs()[-1].wait(60)
+        site = federation.envoys["a"].folder
+        convoy("envoy", "export", site, running.id, "--out", tmp_path / "out")
+    assert (tmp_path / "out" / "files" / "log.txt").read_text() == "rounds 1 and 2"
 
 
 def test_no_private_key_is_stored_with_them():

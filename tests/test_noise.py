@@ -63,10 +63,34 @@ def test_changed_data_stops_a_site_until_it_is_accepted_and_then_gets_new_noise(
     with pytest.raises(ExperimentFailed, match=rf"self\.secret.*envoy accept DIR {run}") as caught:
         flow.run(resume=run, redo=True)
     assert (caught.value.origin, caught.value.kind) == ("a", "storage")
+    assert "failed at a, though" in convoy("director", "accept", federation.director.folder, run)
     convoy("envoy", "accept", federation.envoys["a"].folder, run)
     flow.run(resume=run)
     assert flow.last == pytest.approx([1000] * 5, abs=10)
     assert len(flow.noise("a")) == 3 and all_differ(flow.noise("a"))
+
+
+@pytest.mark.parametrize("role", ["envoy", "director"])
+def test_an_acceptance_covers_one_change_even_before_any_state_is_saved(
+    new_federation, tmp_path, role
+):
+    (secret := tmp_path / "secret").write_text("42")
+    site = Collaborator("a", secrets, path=str(secret) if role == "envoy" else None)
+    keeper = Aggregator("", secrets, path=str(secret) if role == "director" else None)
+    federation = new_federation([site], aggregator=keeper)
+    node = federation.director if role == "director" else federation.envoys["a"]
+    run = failure_of(federation, flow := Releasing(tmp_path, slip=2)).run_id
+    secret.write_text("1000")
+    convoy(role, "accept", node.folder, run)
+    # The worker loads the new data, but its step fails, so nothing is saved.
+    stumble = {"update": {"scale": None}} if role == "envoy" else {}
+    for _ in range(2):
+        with pytest.raises(ExperimentFailed) as caught:
+            flow.run(resume=run, **stumble)
+        assert caught.value.kind == "exception"
+    secret.write_text("7000")
+    with pytest.raises(ExperimentFailed, match=r"self\.secret came out differently"):
+        flow.run(resume=run, **stumble)
 
 
 def test_the_aggregators_changed_data_is_accepted_at_the_director(new_federation, sites, tmp_path):

@@ -123,7 +123,7 @@ def test_accepted_data_is_used_and_what_steps_changed_is_kept(site, tmp_path):
     """)
     calm = loading.live([1, 2, 3])
     path.write_text("1 2 3 4")
-    accepted = loading.live([2], calm.states[0], accepts_new_data=True)
+    accepted = loading.live([2], calm.states[0], accepted_build="")
     assert accepted.outputs == [(list("1234"), 4, 2, calm.outputs[1][3])]
     assert accepted.saved.build != calm.saved.build, "the acceptance would cover later changes"
     assert loading.live([3], accepted.saved).outputs == [(list("1234"), 4, 3, calm.outputs[2][3])]

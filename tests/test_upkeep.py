@@ -150,9 +150,9 @@ def test_an_operator_accepts_new_data_for_the_states_that_the_node_holds(
         from convoyfl.supervisor.process import Worker
         send, pass_on = Worker.send, Worker._pass_on
         def noting(worker, job):
-            if hasattr(job, "accepts_new_data"):
+            if hasattr(job, "accepted_build"):
                 with open({str(tmp_path / "setups")!r}, "a") as file:
-                    print(job.accepts_new_data, file=file)
+                    print(job.accepted_build is not None, file=file)
             send(worker, job)
         def naming(worker, reply):
             if hasattr(reply, "own") and not reply.own.build:

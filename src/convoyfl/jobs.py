@@ -47,7 +47,9 @@ class Setup(Struct, tag=True):
     safe_errors: bool = False
     site_rule: TypeRule | None = None
     seed: bytes = b""  # of an earlier worker in this run, for when none of its states counted
-    accepts_new_data: bool = False  # the operator lets `own` go on with other data than it had
+    # The operator lets `own` go on with other data than it had: that of the build with this name,
+    # or, if the name is empty, whatever this worker finds.
+    accepted_build: str | None = None
 
 
 class Cursor(Struct, frozen=True):
@@ -88,6 +90,7 @@ class Work(Struct, tag=True):
 
 class Ready(Struct, tag=True):
     notices: list[str]
+    build: str  # as in `OwnState`
 
 
 class FanOut(Struct):

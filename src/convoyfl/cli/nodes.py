@@ -81,9 +81,14 @@ def accept(options: Namespace) -> None:
             raise ConvoyError(f"Run {run} is over, so there is nothing to accept.")
         journal.accept_new_data(run, [state.own] if state.own else [])
     print(
-        f"The aggregator of run {run} may go on with its data as it is now. If the run has failed, "
-        f"its owner resumes it: convoy resume {run}"
+        f"The aggregator of run {run} may go on with the data that it next loads. If the run has "
+        f"failed, its owner resumes it: convoy resume {run}"
     )
+    if state.failure and state.failure.origin != AGGREGATOR:
+        print(
+            f"It failed at {state.failure.origin}, though. Only that site's operator can accept "
+            f"the site's data: convoy envoy accept DIR {run}"
+        )
 
 
 def audit(options: Namespace) -> None:

@@ -15,7 +15,7 @@ from convoyfl.director.files import RunFiles
 from convoyfl.director.journal import DamagedRun, Journal
 from convoyfl.director.ledger import Ledger
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
-from convoyfl.jobs import Advance, Failed, PrivateSource, Setup, StepDone
+from convoyfl.jobs import Advance, Failed, PrivateSource, Ready, Setup, StepDone
 from convoyfl.messages import ENDED, Orders, files_of
 from convoyfl.reports import Event, RunInfo
 from convoyfl.settings import DirectorSettings
@@ -237,7 +237,7 @@ class Hub:
         if found.problem and found.cannot_import:
             return Failed("exception", None, found.problem)
         setup = Setup(state.id, None, experiment, str(blobs.path), self._private, state.own)
-        setup.accepts_new_data = self.journal.accepts_new_data(state.id, state.own)
+        setup.accepted_build = self.journal.accepted_build(state.id, state.own)
         place = Place(self.files.root / "workers", self.files.work(state.id), found.python)
         async with supervised(
             setup, place, lambda text: self.note(state, "output", text)
@@ -253,6 +253,8 @@ class Hub:
                     crashpoints.reach("director.before_sync")
                     await blobs.sync(files_of(reply.checkpoint, reply.own.graph, broadcast))
                     self._replied(state, reply)
+                elif isinstance(reply, Ready):
+                    self.journal.narrow_acceptance(setup, reply.build)
                 elif isinstance(reply, Failed):
                     self._replied(state, reply)
 

@@ -78,15 +78,15 @@ class Envoy:
                 self.core.forget(stored)
         self._journal.scrub()  # in case a reader held the command's own up
         setup = self._last_setup
-        if setup and setup.run == current and self._accepts(setup) != setup.accepts_new_data:
+        if setup and setup.run == current and self._accepted(setup) != setup.accepted_build:
             self._last_setup = None
             self.core.data_accepted()
             self._act()
         if invitation:
             self._reviewer.start(invitation, is_taking_part=current is not None)
 
-    def _accepts(self, setup: Setup) -> bool:
-        return self._journal.accepts_new_data(setup.run, setup.own)
+    def _accepted(self, setup: Setup) -> str | None:
+        return self._journal.accepted_build(setup.run, setup.own)
 
     def _heartbeat(self, first: bool) -> Heartbeat:
         # Not waiting until a dismissed worker has really gone, and its GPU memory with it.
@@ -263,7 +263,7 @@ class Envoy:
         blobs, work = self._files.blobs(setup.run), self._files.work(setup.run)
         place = Place(self._plan.folder / "workers", work, self._reviewer.python)
         try:
-            setup.accepts_new_data = self._accepts(setup)
+            setup.accepted_build = self._accepted(setup)
             self._last_setup = setup
             blobs.create()
             async with supervised(
@@ -285,6 +285,7 @@ class Envoy:
                         if crashpoints.RESTARTS_WORKERS:
                             self.core.retire_worker()
                     elif isinstance(reply, Ready):
+                        self._journal.narrow_acceptance(setup, reply.build)
                         self.core.worker_ready()
                     elif isinstance(reply, Failed):
                         self._record_error(reply)

@@ -40,7 +40,7 @@ class Terms:
     source: str = ""  # the hash of the code
     loader: str = ""  # the dotted name of the private attributes' callable or dict
     seed: bytes = b""
-    accepts_new_data: bool = False
+    accepted_build: str | None = None  # see `jobs.Setup`
     accept_command: str = ""
 
 
@@ -67,6 +67,8 @@ class OwnStateKeeper:
             self._origin.births[CALLABLE] = older.birth
         sizes = stored.progress.file_sizes if stored else {}
         self._outputs = Outputs(terms.folder, self._origin.built_files, sizes)
+        if older:  # that format does not say which files the steps wrote
+            self._outputs.take_all_as_written()
         builder = self._builder = Builder(self._origin, self._seed, self._modules, shelf)
         self._build = builder.build
         self._changes = builder.changes
@@ -78,6 +80,7 @@ class OwnStateKeeper:
                 restore_import_path(stored.progress.process)
                 builder.import_the_rest()
         self.build = self._name_build()
+        self._has_new_data = terms.accepted_build in ("", self.build)
 
         if stored:
             self._restore(stored)
@@ -150,23 +153,25 @@ class OwnStateKeeper:
 
     def _name_build(self) -> str:
         """The saved name holds until the operator accepts other data."""
-        saved = self._terms.saved
-        if saved and saved.build and not self._terms.accepts_new_data:
-            return saved.build
+        saved, accepted = self._terms.saved, self._terms.accepted_build
+        old = saved.build if saved else ""
+        if old and accepted is None:
+            return old
         data = sorted(
             each for each in self._build.sums().items() if not self._builder.is_shipped(each[0])
         )
-        return new_hash(encode([saved and saved.build, data])).hexdigest()
+        new = new_hash(encode([saved and saved.build, data])).hexdigest()
+        return old if old and accepted not in ("", new) else new
 
     def _restore(self, stored: Record) -> None:
         build, main = self._build, self._vocabulary.main
-        if not self._terms.accepts_new_data:
+        if not self._has_new_data:
             self._require_same_build({key for key, root, *_ in stored.script.regions if root})
         found: dict[int, Any] = {node.key: node for node in build.nodes.values()}
         found |= {area.key: area for area in build.areas}
 
         def may_lose(root: str) -> bool:
-            return self._terms.accepts_new_data or root not in build.roots
+            return self._has_new_data or root not in build.roots
 
         reader = Reader(stored.script, stored.buffer, found | self._anchors(), may_lose, main)
         try:
@@ -260,4 +265,7 @@ def saved_private_attributes(own: OwnState, shelf: Shelf, vocabulary: Vocabulary
     try:
         return Reader(stored.script, stored.buffer, {}, lambda root: True, vocabulary.main).export()
     except (ImportError, AttributeError) as error:
-        raise StorageError("The saved private attributes no longer load.") from error
+        raise StorageError(
+            f"The saved private attributes no longer load: {error}. Run the command in a folder "
+            "that has their modules."
+        ) from None

@@ -39,6 +39,9 @@ class Outputs:
         self._folder = folder.resolve()
         self._synced: dict[Path, tuple[int, int]] = {}
 
+    def take_all_as_written(self) -> None:
+        self.built = dict.fromkeys(self._files(), _CHANGED)
+
     @contextmanager
     def shielded(self) -> Iterator[None]:
         """Around a build. Afterwards files are as the last counted task left them."""

@@ -16,6 +16,7 @@ from msgspec import DecodeError, Raw
 
 from convoyfl import limits
 from convoyfl.errors import ConvoyError
+from convoyfl.jobs import Setup
 from convoyfl.messages import OwnState, encode
 from convoyfl.store import crashpoints, sqlite, witness
 from convoyfl.store.examination import examine
@@ -28,8 +29,9 @@ R = TypeVar("R")
 _RESERVE_BYTES = 4 * limits.MIB
 _SCRUB_PERIOD = 1.0
 
-# For each run, the builds of saved state that may go on with other data than they had.
-_ACCEPTED = Table("accepted", ("run",), list[str])
+# For each run, the builds of saved state that may go on with other data than they had, each with
+# the name of the build that has that data. The name is empty until a worker has made that build.
+_ACCEPTED = Table("accepted", ("run",), dict[str, str])
 
 
 class Database:
@@ -318,8 +320,14 @@ class Database:
                 "there is nothing to accept."
             )
         with self.transaction():
-            self.put(_ACCEPTED, builds, run)
+            self.put(_ACCEPTED, dict.fromkeys(builds, ""), run)
             self.audit(operator_name(), "accepted new data", f"run {run}, after {' '.join(builds)}")
 
-    def accepts_new_data(self, run: str, own: OwnState | None) -> bool:
-        return own is not None and own.build in (self.get(_ACCEPTED, run) or ())
+    def accepted_build(self, run: str, own: OwnState | None) -> str | None:
+        return (self.get(_ACCEPTED, run) or {}).get(own.build) if own else None
+
+    def narrow_acceptance(self, setup: Setup, build: str) -> None:
+        """Once a worker has found the new data, the acceptance covers that data and no other."""
+        if setup.own and setup.accepted_build == "":
+            self.put(_ACCEPTED, {setup.own.build: build}, setup.run)
+            setup.accepted_build = build

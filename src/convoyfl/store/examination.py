@@ -102,7 +102,7 @@ def _require_latest(path: Path, role: str, head: Head | None, seen: witness.Seen
         f"The journal {path} {problem}. Nothing was deleted. Put the latest journal back, or "
         f"restore the whole damaged folder from a copy. To go on with this one, remove "
         f"{path.with_name(witness.NAME)}: runs that have moved on since will fail, and later "
-        "revocations, rejections and withdrawals must be made again."
+        "enrolments, revocations, rejections and withdrawals must be made again."
     )
 
 

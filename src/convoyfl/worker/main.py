@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from convoyfl import jobs, limits, tuning
-from convoyfl.jobs import Job, Ready, Reply, Setup
+from convoyfl.jobs import Job, Reply, Setup
 from convoyfl.messages import encode, heartbeat_period
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import failure_from
@@ -53,7 +53,7 @@ def serve(channel_descriptor: int, pulse_descriptor: int, stack_descriptor: int)
     pulse.start(heartbeat_period(setup.experiment.rules.lost_after))
     try:
         role = _role_for(setup, pulse)
-        channel.send(Ready(role.notices()))
+        channel.send(role.ready())
         while job := channel.receive():
             reply = role.do(job)
             pulse.enter(None)

@@ -14,10 +14,7 @@ from convoyfl.codec.guard import Guard
 from convoyfl.codec.shelf import Shelf
 from convoyfl.errors import AGGREGATOR
 from convoyfl.flow.spec import FLSpec, RuntimeView, blank
-from convoyfl.jobs import (
-    Reply,
-    Setup,
-)
+from convoyfl.jobs import Ready, Reply, Setup
 from convoyfl.messages import OwnState, Packed
 from convoyfl.recovery.keeper import OwnStateKeeper, Terms
 from convoyfl.worker.pulse import Pulse
@@ -51,7 +48,10 @@ class Role(ABC):
     def do(self, job: Any) -> Reply:
         """Carry out one of the jobs that this role is sent."""
 
-    def notices(self) -> list[str]:
+    def ready(self) -> Ready:
+        return Ready(self._notices(), self._own.build)
+
+    def _notices(self) -> list[str]:
         node = self._setup.site or "the aggregator"
         return [
             f"{name} is computed at the top level, and comes out differently at {node}"
@@ -89,6 +89,6 @@ def _terms(setup: Setup) -> Terms:
         setup.experiment.bundle.source_hash,
         setup.private.function or setup.private.mapping or "",
         setup.seed,
-        setup.accepts_new_data,
+        setup.accepted_build,
         f"convoy {node} accept DIR {setup.run}",
     )
