@@ -47,7 +47,9 @@ class Site:
 
     def live(self, rounds, after=None, salt=None, **terms):
         """Rounds are numbers. `after` is the saved state to start from."""
-        return _apart(_live, self, rounds, after, salt, terms)
+        # Not under pytest's folder: a loader's workers put a socket here, whose path must be short.
+        with tempfile.TemporaryDirectory() as temporary:
+            return _apart(_live, self, temporary, rounds, after, salt, terms)
 
     def restarted_after_each(self, rounds):
         outputs, saved = [], None
@@ -80,11 +82,11 @@ class _Flow(FLSpec):
         pass
 
 
-def _live(site, rounds, after, salt, terms):
+def _live(site, temporary, rounds, after, salt, terms):
     sys.dont_write_bytecode = True  # tests edit a module within a second
     multiprocessing.set_start_method("fork", force=True)  # as in a real worker
     os.chdir(site.work)
-    tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=site.folder)
+    tempfile.tempdir = os.environ["TMPDIR"] = temporary
 
     def load():
         module = importlib.import_module(site.module)
