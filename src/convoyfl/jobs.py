@@ -18,6 +18,7 @@ BEAT = struct.Struct("QQQ")  # the count of heartbeats, the process id, the hear
 STEP = struct.Struct("Q200p")  # the count of steps begun, and the one running; follows BEAT
 
 DUMP_SIGNAL = signal.SIGVTALRM  # asks for the worker's stack; steps may want SIGUSR1 and 2
+FIRST_FILES = "first-files"  # a worker's note on its data, beside its folder of blobs
 
 
 def site_folder(blobs: Path, site: str) -> Path:

@@ -61,7 +61,7 @@ class Rounds:
         """
         state = self._state
         round_.closed = False
-        absent = {site: part.absent for site, part in round_.parts.items() if part.absent}
+        absent = round_.absences()
         failed = [
             site
             for site, failure in absent.items()
@@ -249,7 +249,7 @@ class Rounds:
         round_.closed = True
 
     def _fail(self, round_: Round, required: list[str]) -> None:
-        absent = {site: part.absent for site, part in round_.parts.items() if part.absent}
+        absent = round_.absences()
         errors = [site for site, failure in absent.items() if failure.kind in ERRORS]
         if required:
             reason = f"Round {round_.number} requires {listing(required)}."

@@ -41,6 +41,9 @@ class Round(Struct):
     # for. After an error the round closes as usual, and it is the join that gives the reason.
     awaits_all: bool = False
 
+    def absences(self) -> dict[str, Failure]:
+        return {site: part.absent for site, part in self.parts.items() if part.absent}
+
 
 class Member(Struct, array_like=True):
     """A site over the whole run."""

@@ -8,10 +8,9 @@ from pathlib import Path
 from convoyfl.core.state import RunState
 from convoyfl.director.journal import DamagedRun, Journal
 from convoyfl.errors import Unreachable
-from convoyfl.jobs import site_folder
+from convoyfl.jobs import FIRST_FILES, site_folder
 from convoyfl.messages import ENDED, Blob, files_of, new_hash
 from convoyfl.store.blobs import (
-    FIRST_FILES,
     BlobFolder,
     discard,
     remove_if_empty,

@@ -11,7 +11,7 @@ from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
 from convoyfl.director.intake import Intake
 from convoyfl.director.lanes import Lane, Lanes
-from convoyfl.disk import set_aside_damaged
+from convoyfl.disk import damaged_state, set_aside_damaged
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
 from convoyfl.messages import (
     Blob,
@@ -186,7 +186,7 @@ class SiteCalls:
             for digest, _ in fetch.wanted if fetch.suspect else ():
                 if not await is_sound(folder.path / digest, blobs[digest]):
                     set_aside_damaged(folder.path / digest)
-                    raise StorageError(f"Stored state is damaged: {digest} fails its checksum.")
+                    raise StorageError(damaged_state(digest, "fails its checksum"))
             files = [(folder.path / digest, at, blobs[digest].size) for digest, at in fetch.wanted]
             async with self._lane(site, sum(end - at for _, at, end in files)) as lane:
                 async for data in read_chunks(files, fetch.chunk):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from convoyfl import limits
 from convoyfl.core.holding import Holding
-from convoyfl.store.blobs import FIRST_FILES, BlobFolder, discard, remove_if_empty, sweep_runs
+from convoyfl.jobs import FIRST_FILES
+from convoyfl.store.blobs import BlobFolder, discard, remove_if_empty, sweep_runs
 
 _OUTPUT_BYTES = 16 * limits.MIB
 

@@ -17,7 +17,6 @@ from convoyfl.store.folder import sync
 from convoyfl.text import listing, size
 
 _HEADROOM = 16 * limits.MIB  # left free for the journal
-FIRST_FILES = "first-files"  # a worker's note on its data, beside its folder of blobs
 _discards = itertools.count()
 
 

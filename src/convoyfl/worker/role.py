@@ -14,7 +14,7 @@ from convoyfl.codec.guard import Guard
 from convoyfl.codec.shelf import Shelf
 from convoyfl.errors import AGGREGATOR
 from convoyfl.flow.spec import FLSpec, RuntimeView, blank
-from convoyfl.jobs import Ready, Reply, Setup
+from convoyfl.jobs import FIRST_FILES, Ready, Reply, Setup
 from convoyfl.messages import OwnState, Packed
 from convoyfl.recovery.keeper import OwnStateKeeper, Terms
 from convoyfl.worker.pulse import Pulse
@@ -85,7 +85,7 @@ def _terms(setup: Setup) -> Terms:
     return Terms(
         setup.own,
         Path.cwd(),
-        Path(setup.blobs).parent / "first-files",
+        Path(setup.blobs).parent / FIRST_FILES,
         setup.experiment.bundle.source_hash,
         setup.private.function or setup.private.mapping or "",
         setup.seed,

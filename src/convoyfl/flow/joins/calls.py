@@ -12,7 +12,7 @@ import numpy as np
 
 from convoyfl.flow.joins import arithmetic, library, sequences
 from convoyfl.flow.joins.expressions import SITE_RESULT, YIELDED, Expressions, Recursing
-from convoyfl.flow.joins.memory import Closure, Instance, Parent, Partial, Scope, lasting
+from convoyfl.flow.joins.memory import Closure, Instance, Parent, Partial, Scope, class_of, lasting
 from convoyfl.flow.joins.reading import Reading
 from convoyfl.flow.joins.sequences import element, iterated
 from convoyfl.flow.joins.source import Definition, definition_of, is_users
@@ -216,7 +216,7 @@ class Calls(Expressions, ABC):
             return self._users_function(live, arguments, keywords)
         if (wrapped := _wrapped(live)) and _leads_to_users_code(wrapped):
             return self.call(Value(known=wrapped), arguments, keywords)
-        kind = live.kind if isinstance(live, Instance) else type(live)
+        kind = class_of(live)
         is_given_sites = any(each.feels_absence for each in (*arguments, *keywords.values()))
         for name in ("__call__", "forward") if is_given_sites else ("__call__",):
             if is_users(method := inspect.getattr_static(kind, name, None)):

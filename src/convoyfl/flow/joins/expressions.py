@@ -11,7 +11,16 @@ from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from convoyfl.flow.joins import arithmetic, library, sequences
-from convoyfl.flow.joins.memory import Closure, Instance, Memory, Parent, Partial, Scope, lasting
+from convoyfl.flow.joins.memory import (
+    Closure,
+    Instance,
+    Memory,
+    Parent,
+    Partial,
+    Scope,
+    class_of,
+    lasting,
+)
 from convoyfl.flow.joins.reading import Reading, length_of
 from convoyfl.flow.joins.sequences import inside, iterated
 from convoyfl.flow.joins.source import is_users
@@ -198,14 +207,14 @@ class Expressions(ABC):
 
     @property
     def flow_class(self) -> type:
-        return self.flow.kind if isinstance(self.flow, Instance) else type(self.flow)
+        return class_of(self.flow)
 
     def _of_object(self, owner: Value, name: str) -> Value:
         live = owner.known
         slot = self.memory.slot(vars(live) if isinstance(live, ModuleType) else live, name)
         if written := self.memory.read(slot):
             return written
-        kind = live.kind if isinstance(live, Instance) else type(live)
+        kind = class_of(live)
         member = self._look_up(live, name)
         on_class = inspect.getattr_static(live if isinstance(live, type) else kind, name, None)
         if member is on_class and (hasattr(type(member), "__get__") or isinstance(member, Closure)):
@@ -243,7 +252,7 @@ class Expressions(ABC):
 
     def _inherited(self, parent: Parent, name: str) -> Value:
         live = parent.receiver.known
-        kind = live.kind if isinstance(live, Instance) else type(live)
+        kind = class_of(live)
         bases = (live if isinstance(live, type) else kind).__mro__
         later = bases[bases.index(parent.after) + 1 :] if parent.after in bases else ()
         for base in later:

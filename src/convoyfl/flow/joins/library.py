@@ -377,7 +377,7 @@ def _values(call: Call) -> Value:
     return call.first.but(key=None)
 
 
-@_rule("items named_parameters named_buffers iterrows")
+@_rule("items named_parameters named_buffers iterrows most_common")
 def _items(call: Call) -> Value:
     pair = row(call.first.key or OUTSIDE, element(call.reading, call.first))
     return Value(axis=call.first.axis, item=pair, filtered=call.first.filtered)
@@ -406,11 +406,6 @@ def _tally(call: Call) -> Value:
     pair_up(call.reading, [call.first, *filter(None, [call.option(1, "weights")])])
     votes = Value(reported=True, degree=1, filtered=True)
     return Value(item=votes, key=Value(reported=True) if call.name == "Counter" else None)
-
-
-@_rule("most_common")
-def _most_common(call: Call) -> Value:
-    return _items(call)
 
 
 @_rule("unique")

@@ -147,6 +147,10 @@ class Memory:
         return self.one_of(ours, theirs)
 
 
+def class_of(live: Any) -> type:
+    return live.kind if isinstance(live, Instance) else type(live)
+
+
 def lasting(value: Value) -> Any:
     """The live object, if it is one whose methods and attributes outlast a change to it."""
     is_object = hasattr(type(value.known), "__dict__") and hasattr(value.known, "__dict__")

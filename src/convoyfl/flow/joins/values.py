@@ -121,7 +121,6 @@ class Value:
 
 
 OUTSIDE = Value()
-REPORTED = Value(reported=True)
 COUNT = Value(degree=1, counted=True)
 POSITION = Value(degree=1, counted=True, position=True, each=True)
 

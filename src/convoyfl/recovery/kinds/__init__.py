@@ -187,9 +187,7 @@ class Kinds:
         if type(value) is code.CACHED_FUNCTION:
             is_plain = type(value.__wrapped__) is types.FunctionType
             return code.CACHE if is_plain else handles.OPAQUE
-        module = sys.modules.get(value.__globals__.get("__name__", ""))
-        is_at_home = getattr(module, "__dict__", None) is value.__globals__
-        return code.FUNCTION if is_at_home else code.HOMELESS_FUNCTION
+        return code.HOMELESS_FUNCTION if code.home_of(value) is None else code.FUNCTION
 
     def _builtin(self, value: Any) -> Kind:
         if named := self._by_name(value, code.name_of(value, value.__name__)):

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
+from convoyfl.codec.vocabulary import dotted
+
 ATOMS = frozenset({type(None), bool, int, float, complex, str})
 
 Label = str | int | tuple[int]  # an attribute's name, a key or an index, or else a mere position
@@ -132,12 +134,11 @@ def entry_labels(held: Sequence[Any]) -> list[Label]:
 def is_among(kind: type, names: tuple[str, ...]) -> bool:
     """A name stands for a class and its subclasses, and one that ends in a dot for a package."""
     packages = tuple(name for name in names if name.endswith("."))
-    spelt = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
-    return any(name in names or name.startswith(packages) for name in spelt)
+    return any(name in names or name.startswith(packages) for name in map(dotted, kind.__mro__))
 
 
 def cannot_be_saved(value: Any) -> Unsavable:
-    name = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    name = dotted(type(value)).removeprefix("builtins.")
     return Unsavable(
         f"is a {name}, whose state cannot be saved.",
         "Use it within one step and do not keep it. Or, if it has no position or total that "

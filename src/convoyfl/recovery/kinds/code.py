@@ -49,6 +49,12 @@ def name_of(value: Any, name: str | None = None) -> tuple[str, str] | None:
     return (module, name) if found is value else None
 
 
+def home_of(function: Any) -> types.ModuleType | None:
+    """The module whose globals a function has, if they are any module's."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return module if getattr(module, "__dict__", None) is function.__globals__ else None
+
+
 def own_name(value: Any, kind: Kind) -> tuple[str, str] | None:
     """The same, for those of the user's own, which have kinds of their own."""
     return name_of(value) if kind in (MODULE, CLASS, FUNCTION, CACHE) else None
@@ -173,11 +179,9 @@ class Function(Kind):
         return ["__dict__", "__kwdefaults__", *_defaults_of(value), *value.__code__.co_freevars]
 
     def arguments(self, value: Any) -> Sequence[Any]:
-        module = sys.modules.get(value.__globals__.get("__name__", ""))
-        home = module if getattr(module, "__dict__", None) is value.__globals__ else None
         code = importlib.util.MAGIC_NUMBER + marshal.dumps(value.__code__)
         names = value.__name__, value.__qualname__, value.__module__
-        return [code, home or value.__globals__, *names, *(value.__closure__ or ())]
+        return [code, home_of(value) or value.__globals__, *names, *(value.__closure__ or ())]
 
     def filling(self, value: Any) -> Sequence[Any]:
         return [value.__dict__, value.__kwdefaults__, _defaults_of(value)]

@@ -3,6 +3,7 @@
 import csv
 import fcntl
 import gc
+import hashlib
 import io
 import itertools
 import os
@@ -28,11 +29,8 @@ def fingerprint_of_file(path: str | os.PathLike[str]) -> object:
         status = os.stat(path)
         if status.st_size > HASHED_UP_TO:
             return status.st_size, status.st_mtime_ns
-        hasher = new_hash()
         with open(path, "rb") as file:
-            while chunk := file.read(limits.MIB):
-                hasher.update(chunk)
-        return hasher.digest()
+            return hashlib.file_digest(file, new_hash).digest()
     except OSError:
         return None
 

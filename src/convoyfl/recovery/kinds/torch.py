@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from convoyfl.codec.vocabulary import dotted
 from convoyfl.codec.walk import has_base, is_optimizer_type
 from convoyfl.recovery.kinds import objects
 from convoyfl.recovery.kinds.arrays import OverMemory
@@ -231,7 +232,7 @@ def _draws_nothing(iterator: Any) -> bool:
     """Whether the workers only run torch's own code for picking and stacking rows."""
 
     def only_indexes(data: Any) -> bool:
-        name = f"{type(data).__module__}.{type(data).__qualname__}"
+        name = dotted(type(data))
         if name == "torch.utils.data.dataset.Subset":
             return only_indexes(data.dataset)
         if name == "torch.utils.data.dataset.ConcatDataset":
