@@ -10,7 +10,7 @@ test: lint tools
 
 # Real training with the libraries that sites use. They are large, so only this installs them.
 test-libraries: .venv/libraries-installed
-	$(BIN)/pytest -n 2 -m libraries tests/test_libraries.py $(ARGS)
+	$(BIN)/pytest -n 2 -m libraries tests/libraries $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -17,20 +17,20 @@ import psutil
 from benchmarks.faults import until
 from benchmarks.flows import Averaging
 from benchmarks.rounds import time_flow
-from convoyfl import tuning
+from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
-from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.director.members import Home
-from convoyfl.envoy import node
 from convoyfl.envoy.plan import EnvoyPlan
 from convoyfl.envoy.server import serve
 from convoyfl.flow.sides import SiteSide
 from convoyfl.flow.spec import RuntimeView, blank
-from convoyfl.jobs import PrivateSource, Ready, TaskDone
-from convoyfl.messages import OwnState
-from convoyfl.settings import EnvoySettings
+from convoyfl.linux import tuning
+from convoyfl.node.settings import EnvoySettings
+from convoyfl.node.supervisor import loop
+from convoyfl.protocol.jobs import PrivateSource, Ready, TaskDone
+from convoyfl.protocol.messages import OwnState
 from convoyfl.testing import Federation
 from convoyfl.transport.enrolment import join
 from convoyfl.transport.identity import Identity
@@ -42,15 +42,15 @@ IDLE_SECONDS, ROUNDS = 12, 12
 class StepInPlace:
     def __init__(self, setup):
         self._side = SiteSide(blank(Averaging, RuntimeView([]), {"input": setup.site}), {})
-        self._shelf = Shelf(Path(setup.blobs))
+        self._blob_store = BlobStore(Path(setup.blobs))
         self._replies = asyncio.Queue()
         self._replies.put_nowait(Ready([], ""))
         self.reply = self._replies.get
 
     def send(self, work):
-        self._side.receive(load(work.task.state, self._shelf, VOCABULARY), work.task.filter)
+        self._side.receive(load(work.task.state, self._blob_store, VOCABULARY), work.task.filter)
         following = self._side.run(work.task.step)
-        state = pack(self._side.public(), self._shelf, VOCABULARY)
+        state = pack(self._side.public(), self._blob_store, VOCABULARY)
         self._replies.put_nowait(TaskDone(following, state, OwnState(state, [], [], {}), [], 0, {}))
 
 
@@ -60,7 +60,9 @@ async def in_place(setup, place, on_output):
 
 
 async def host_envoys(folder, count):
-    node.supervised, home, envoys = in_place, Home.open(folder / "director"), []
+    loop.supervised = in_place
+    home = Home.open(folder / "director")
+    envoys = []
     for name in (f"site-{index}" for index in range(count)):
         own, invitation = folder / "envoys" / name, folder / "invitation"
         home.invite(name, "envoy", invitation)

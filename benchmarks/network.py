@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.flows import Echo
 from benchmarks.rounds import sites
-from tests.network import DIRECTOR, Network, isolated, why_unavailable
+from tests.support.network import DIRECTOR, Network, isolated, why_unavailable
 
 
 def measure(count, megabytes, loss, buffers, rounds):

@@ -11,8 +11,8 @@ from benchmarks.faults import begin, until
 from benchmarks.flows import Averaging
 from benchmarks.rounds import sites, times
 from convoyfl import ExperimentFailed, Policy
-from convoyfl.runtime.federated import FederationStatus
-from convoyfl.store.folder import files_under
+from convoyfl.client.federated import FederationStatus
+from convoyfl.disk.files import files_under
 from convoyfl.testing import Federation
 
 RUNS, ROUNDS = 500, 20_000

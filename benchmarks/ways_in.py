@@ -15,9 +15,9 @@ from benchmarks import peers
 from benchmarks.flows import Averaging
 from benchmarks.rounds import sites
 from convoyfl import fedavg
+from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
-from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.core.past import Recollection
 from convoyfl.director.journal import Journal
@@ -97,10 +97,14 @@ def library():
     for count in (100_000, 1_000_000):
         state = {"rows": [{"id": index, "score": index / 3} for index in range(count)]}
         with tempfile.TemporaryDirectory() as folder:
-            shelf = Shelf(Path(folder))
-            figures[f"encoding {count:,} small dicts"] = seconds(pack, state, shelf, vocabulary)
-            packed = pack(state, shelf, vocabulary)
-            figures[f"decoding {count:,} small dicts"] = seconds(load, packed, shelf, vocabulary)
+            blob_store = BlobStore(Path(folder))
+            figures[f"encoding {count:,} small dicts"] = seconds(
+                pack, state, blob_store, vocabulary
+            )
+            packed = pack(state, blob_store, vocabulary)
+            figures[f"decoding {count:,} small dicts"] = seconds(
+                load, packed, blob_store, vocabulary
+            )
     return figures
 
 

@@ -16,9 +16,9 @@ from contextlib import ExitStack, redirect_stderr, suppress
 from pathlib import Path
 
 import psutil
-from disks import fill, small_disk_at
 from flows.stateful import Stateful, participants
 from support import nodes, paths_under, start, until, until_all_wait, workers
+from support.disks import fill, small_disk_at
 
 from convoyfl import ExperimentFailed, Policy
 from convoyfl.testing import Federation
@@ -73,7 +73,7 @@ def strike(fault, federation, user, chance):
         # Not `choice`, whose number of draws would depend on how many are alive just now.
         place = chance.random()
         with suppress(psutil.NoSuchProcess):
-            alive = until(lambda: user.look() and workers(federation))  # or their keepers
+            alive = until(lambda: user.look() and workers(federation))  # or their reapers
             victim = alive[int(place * len(alive))]
             victim.send_signal(signal.SIGKILL if fault == "kill-worker" else signal.SIGSTOP)
             if fault == "pause-worker":

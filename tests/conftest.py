@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, settings
 from support import until_all_wait
 
 from convoyfl import Collaborator
+from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
-from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.testing import Federation
 
@@ -69,9 +69,9 @@ def stack():
 
 
 @pytest.fixture
-def shelf(tmp_path):
+def blob_store(tmp_path):
     (tmp_path / "blobs").mkdir()
-    return Shelf(tmp_path / "blobs")
+    return BlobStore(tmp_path / "blobs")
 
 
 @pytest.fixture
@@ -81,10 +81,10 @@ def vocabulary(request):
 
 
 @pytest.fixture
-def trip(shelf, vocabulary):
+def trip(blob_store, vocabulary):
     def there_and_back(value, trusted=()):
-        packed = pack({"x": value}, shelf, vocabulary(trusted))
-        shelf.settle()
-        return load(packed, Shelf(shelf.folder), vocabulary(trusted))["x"]
+        packed = pack({"x": value}, blob_store, vocabulary(trusted))
+        blob_store.settle()
+        return load(packed, BlobStore(blob_store.folder), vocabulary(trusted))["x"]
 
     return there_and_back

@@ -6,42 +6,42 @@ from typing import TYPE_CHECKING
 from convoyfl.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from convoyfl.aggregation.averaging import fedavg as fedavg
+    from convoyfl.client.federated import FederatedRuntime as FederatedRuntime
     from convoyfl.errors import ConvoyError as ConvoyError
     from convoyfl.errors import ExperimentFailed as ExperimentFailed
     from convoyfl.errors import ExperimentStopped as ExperimentStopped
     from convoyfl.errors import Failure as Failure
     from convoyfl.errors import FlowError as FlowError
-    from convoyfl.flow.averaging import fedavg as fedavg
+    from convoyfl.flow.handle import Run as Run
     from convoyfl.flow.metrics import log_metrics as log_metrics
     from convoyfl.flow.participants import Aggregator as Aggregator
     from convoyfl.flow.participants import Collaborator as Collaborator
+    from convoyfl.flow.policy import CutoffTimePolicy as CutoffTimePolicy
+    from convoyfl.flow.policy import PercentagePolicy as PercentagePolicy
+    from convoyfl.flow.policy import Policy as Policy
+    from convoyfl.flow.policy import WaitForAllPolicy as WaitForAllPolicy
     from convoyfl.flow.sides import Inputs as Inputs
     from convoyfl.flow.spec import FLSpec as FLSpec
     from convoyfl.flow.steps import aggregator as aggregator
     from convoyfl.flow.steps import collaborator as collaborator
-    from convoyfl.policy import CutoffTimePolicy as CutoffTimePolicy
-    from convoyfl.policy import PercentagePolicy as PercentagePolicy
-    from convoyfl.policy import Policy as Policy
-    from convoyfl.policy import WaitForAllPolicy as WaitForAllPolicy
+    from convoyfl.local.runtime import LocalRuntime as LocalRuntime
     from convoyfl.recovery.rebuilding import rebuilt as rebuilt
-    from convoyfl.runtime.federated import FederatedRuntime as FederatedRuntime
-    from convoyfl.runtime.handle import Run as Run
-    from convoyfl.runtime.local import LocalRuntime as LocalRuntime
 
 # Loaded on first use: a worker must never import gRPC, and `convoy --help` needs none of it.
 _HOMES = {
     "errors": ["ConvoyError", "ExperimentFailed", "ExperimentStopped", "Failure", "FlowError"],
-    "flow.averaging": ["fedavg"],
+    "aggregation.averaging": ["fedavg"],
     "flow.metrics": ["log_metrics"],
     "flow.participants": ["Aggregator", "Collaborator"],
     "flow.sides": ["Inputs"],
     "flow.spec": ["FLSpec"],
     "flow.steps": ["aggregator", "collaborator"],
-    "policy": ["CutoffTimePolicy", "PercentagePolicy", "Policy", "WaitForAllPolicy"],
+    "flow.policy": ["CutoffTimePolicy", "PercentagePolicy", "Policy", "WaitForAllPolicy"],
     "recovery.rebuilding": ["rebuilt"],
-    "runtime.federated": ["FederatedRuntime"],
-    "runtime.handle": ["Run"],
-    "runtime.local": ["LocalRuntime"],
+    "client.federated": ["FederatedRuntime"],
+    "flow.handle": ["Run"],
+    "local.runtime": ["LocalRuntime"],
 }
 
 if not TYPE_CHECKING:

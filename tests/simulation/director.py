@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from convoyfl.core.director import DirectorCore
+from convoyfl.core.director.scheduler import DirectorCore
+from convoyfl.core.director.state import Drive, Record, RunState, Save, Send
 from convoyfl.core.past import Recollection, with_past
-from convoyfl.core.state import Drive, Record, RunState, Save, Send
-from convoyfl.jobs import Cursor, FanOut, StepDone
-from convoyfl.messages import ENDED, Resumption, Settlement, encode
+from convoyfl.protocol.jobs import Cursor, FanOut, StepDone
+from convoyfl.protocol.messages import ENDED, Resumption, Settlement, encode
 from simulation.network import new_scope
 from simulation.process import Process
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from convoyfl.core import envoy as core
-from convoyfl.core.holding import Holding, Safeguards
-from convoyfl.jobs import TaskDone
-from convoyfl.messages import Stance, TaskId, encode, heartbeat_period
+from convoyfl.core.envoy import site as core
+from convoyfl.core.envoy.holding import Holding, Safeguards
+from convoyfl.protocol.jobs import TaskDone
+from convoyfl.protocol.messages import Consent, TaskId, encode, heartbeat_period
 from simulation.network import Connection, new_scope
 from simulation.process import Process
 
@@ -15,12 +15,12 @@ _decode = msgspec.msgpack.Decoder(Holding).decode
 
 
 @dataclass(slots=True, eq=False)
-class Work:
+class Memory:
     """A site's state, and also what it hands on. Two runs of one task leave unequal ones."""
 
     task: TaskId
     given: tuple
-    before: "Work | None"
+    before: "Memory | None"
     released: str | None  # as the worker was told
 
     @property
@@ -55,8 +55,8 @@ class Envoy(Process):
 
     def decide(self, answer, reason=""):
         self.answer = answer, reason
-        if self.core and self.core.invitation:
-            self._review(self.core.invitation)
+        if self.core and self.core.assignment:
+            self._review(self.core.assignment)
 
     def worker_died(self, failed):
         if self.worker:
@@ -100,9 +100,9 @@ class Envoy(Process):
         if beat:
             self.beat()
 
-    def _review(self, invitation):
+    def _review(self, assignment):
         def judge():
-            self._tell(self.core.reviewed, Stance(invitation, *self.answer))
+            self._tell(self.core.reviewed, Consent(assignment, *self.answer))
 
         self.world.after(self.world.delay(), self.life, judge)
 
@@ -125,7 +125,7 @@ class Envoy(Process):
         world, task = self.world, command.task
         world.invariants.running(self, task.id, self._memory, command.released)
         self.started.append(task.id)
-        self._memory = Work(task.id, world.unpack(task.state), self._memory, command.released)
+        self._memory = Memory(task.id, world.unpack(task.state), self._memory, command.released)
         seconds, failed = world.outcome(self.name, task.id)
         if failed:
             world.after(seconds, self.worker, self.worker_died, failed)
@@ -155,7 +155,7 @@ class Envoy(Process):
 
 
 _EFFECTS = {
-    core.Review: lambda envoy, command: envoy._review(command.invitation),
+    core.Review: lambda envoy, command: envoy._review(command.assignment),
     core.FetchTask: Envoy._fetch,
     core.StartWorker: Envoy._start_worker,
     core.RunTask: Envoy._run,

@@ -3,10 +3,11 @@
 from collections import Counter
 from contextlib import suppress
 
-from convoyfl.core.waits import describe
+from convoyfl.core.director.waits import describe
 from convoyfl.errors import AGGREGATOR, Failure
-from convoyfl.jobs import Failed
-from convoyfl.messages import ENDED, Experiment, Rules
+from convoyfl.protocol.jobs import Failed
+from convoyfl.protocol.messages import ENDED, Experiment
+from convoyfl.protocol.rules import Rules
 from simulation.world import BUNDLE, CRASHED, RAISED, World
 
 NO_ROOM = Failed("storage", None, "No space left on device")
@@ -249,7 +250,7 @@ class History:
         assert not self.director.workers, "an Aggregator was left running"
         self._outlast_late_messages()
         self._until(
-            lambda: not any(e.worker or e.core.invitation or e.core.holdings for e in self.envoys),
+            lambda: not any(e.worker or e.core.assignment or e.core.holdings for e in self.envoys),
             "a site is not waiting, or keeps what only a finished run needed",
         )
 

@@ -6,7 +6,7 @@ a journal, or to go through all the sites when one of them reports.
 
 import math
 
-from convoyfl.messages import ENDED
+from convoyfl.protocol.messages import ENDED
 
 
 class Facts:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from convoyfl.jobs import Failed
-from convoyfl.messages import Blob, Bundle, Experiment, OwnState, Packed, Rules, Submission
+from convoyfl.protocol.jobs import Failed
+from convoyfl.protocol.messages import Blob, Bundle, Experiment, OwnState, Packed, Submission
+from convoyfl.protocol.rules import Rules
 from simulation.director import Director, Memory
 from simulation.envoy import Envoy
 from simulation.invariants import Invariants

@@ -15,10 +15,10 @@ from convoyfl.bundle.notebook import Notebook
 from convoyfl.bundle.plain import comparable, expression_or_none
 from convoyfl.bundle.reads import Reads
 from convoyfl.bundle.toplevel import NOT_CONSTANT, TopLevel
-from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
+from convoyfl.codec.grammar import FLOW_MODULE, SCRIPT_MODULE
 from convoyfl.codec.walk import is_mutable_type
 from convoyfl.errors import FlowError
-from convoyfl.messages import Bundle, Module, encode
+from convoyfl.protocol.messages import Bundle, Module, encode
 from convoyfl.text import size
 
 

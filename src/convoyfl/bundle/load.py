@@ -12,10 +12,10 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from convoyfl.bundle.loading import importing
 from convoyfl.bundle.plain import comparable, evaluate
 from convoyfl.codec.vocabulary import Vocabulary
-from convoyfl.loading import importing
-from convoyfl.messages import Bundle, Module
+from convoyfl.protocol.messages import Bundle, Module
 
 
 def install(bundle: Bundle, folder: Path) -> Any:

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Collection, Mapping
 
-from convoyfl.messages import Bundle, encode, new_hash
+from convoyfl.protocol.messages import Bundle, encode, new_hash
 
 
 def site_code(

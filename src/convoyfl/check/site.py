@@ -19,11 +19,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.codec.guard import Guard, UnknownType
-from convoyfl.codec.nodes import FLOW_MODULE
 from convoyfl.errors import ConvoyError
-from convoyfl.jobs import PrivateSource
-from convoyfl.messages import Empty, TypeRule, encode
+from convoyfl.protocol.jobs import PrivateSource
+from convoyfl.protocol.messages import Empty, TypeRule, encode
 from convoyfl.text import bounded, duration, listing, size
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.connection import connect

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from convoyfl.errors import FlowError
-from convoyfl.jobs import PrivateSource
-from convoyfl.messages import Bundle
+from convoyfl.protocol.jobs import PrivateSource
+from convoyfl.protocol.messages import Bundle
 from convoyfl.worker.sources import participant_from
 
 

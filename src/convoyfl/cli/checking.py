@@ -6,7 +6,7 @@ from argparse import Namespace
 from convoyfl.check.site import Finding, check_site
 from convoyfl.cli.nodes import read_config, site_identity
 from convoyfl.cli.output import show
-from convoyfl.settings import EnvoySettings
+from convoyfl.node.settings import EnvoySettings
 from convoyfl.text import one_line, quoted
 
 

@@ -5,9 +5,9 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from convoyfl.disk.files import files_under
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Bundle, OwnState, encode
-from convoyfl.store.folder import files_under
+from convoyfl.protocol.messages import Bundle, OwnState, encode
 from convoyfl.text import listing
 
 PICKLE = "private_attributes.pkl"

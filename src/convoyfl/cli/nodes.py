@@ -12,11 +12,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from convoyfl import background, limits, tuning
 from convoyfl.cli.output import show_audit, start_logging
+from convoyfl.disk.files import make_private, write_private
 from convoyfl.errors import AGGREGATOR, ConvoyError, Unreachable
-from convoyfl.settings import ConfigFile, DirectorSettings, EnvoySettings
-from convoyfl.store.folder import make_private, write_private
+from convoyfl.linux import tuning
+from convoyfl.node import background
+from convoyfl.node.settings import ConfigFile, DirectorSettings, EnvoySettings
 from convoyfl.text import check_name, nearest_run, printable
 from convoyfl.transport.identity import (
     CARD,
@@ -224,9 +225,7 @@ def _run(
     A fault in the background stops the node too, with status 1.
     """
     tuning.allow_many_files()
-    tuning.finish_before_yielding()
     tuning.share_one_heap()
-    tuning.keep_freed_memory(64 * limits.MIB)
 
     def on_ready() -> None:
         if options.parent_fd is not None:

@@ -9,13 +9,13 @@ import msgspec
 
 from convoyfl.cli import exporting
 from convoyfl.cli.output import show, when
+from convoyfl.client.calls import SILENCE, Client, user_identity
+from convoyfl.client.progress import event_line, output_lines
+from convoyfl.client.remote_run import RemoteRun
+from convoyfl.disk.files import make_private
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import ENDED, Empty, Resumption
-from convoyfl.reports import Event, OwnResults, RunInfo, RunQuery
-from convoyfl.runtime.client import SILENCE, Client, user_identity
-from convoyfl.runtime.progress import event_line, output_lines
-from convoyfl.runtime.remote_run import RemoteRun
-from convoyfl.store.folder import make_private
+from convoyfl.protocol.messages import ENDED, Empty, Resumption
+from convoyfl.protocol.reports import Event, OwnResults, RunInfo, RunQuery
 from convoyfl.text import listing, one_line, quoted, table
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
@@ -106,7 +106,7 @@ def delete(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    from convoyfl.runtime.fetching import receive_blobs
+    from convoyfl.client.fetching import receive_blobs
 
     client = client_of(options)
     info = RemoteRun(options.run, client).info()

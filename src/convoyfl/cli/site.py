@@ -6,10 +6,10 @@ from contextlib import closing
 
 from convoyfl.cli import exporting
 from convoyfl.cli.output import show, show_audit, when
+from convoyfl.disk.files import make_private
 from convoyfl.envoy.operator import Site
 from convoyfl.envoy.results import own_results
-from convoyfl.store.folder import make_private
-from convoyfl.supervisor.environment import python_for
+from convoyfl.node.supervisor.environment import python_for
 from convoyfl.text import listing, one_line, quoted, size, table
 
 

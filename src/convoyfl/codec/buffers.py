@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from convoyfl import limits
-from convoyfl.codec.shelf import ALIGNMENT, Bytes, Shelf
+from convoyfl.codec.blob_store import ALIGNMENT, BlobStore, Bytes
 from convoyfl.errors import StorageError
-from convoyfl.messages import Blob, Packed, encode
+from convoyfl.protocol.messages import Blob, Packed, encode
 
-Place = tuple[int, int, int]  # blob, offset, size
+Extent = tuple[int, int, int]  # blob, offset, size
 
 IN_SKELETON = 256  # a smaller buffer costs less to repeat than to keep track of
 OWN_FILE = limits.MIB  # smaller buffers share a file, or its sync would cost more than its bytes
@@ -27,19 +27,19 @@ class Packer:
     so the frozen part of a model has the same hash in each round and is not sent again.
     """
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, blob_store: BlobStore) -> None:
         self.blobs: list[Blob] = []
-        self._shelf = shelf
-        self._places: list[Place] = []
+        self._blob_store = blob_store
+        self._places: list[Extent] = []
         self._groups: dict[bool, tuple[bytearray, list[int]]] = {}
 
     def add(self, data: Bytes) -> int:
         number = len(self._places)
         if data.size >= OWN_FILE:
             self._places.append((len(self.blobs), 0, data.size))
-            self.blobs.append(self._shelf.put(data.data, self._shelf.digest(data)))
+            self.blobs.append(self._blob_store.put(data.data, self._blob_store.digest(data)))
             return number
-        unchanged = self._shelf.seen_before(data)
+        unchanged = self._blob_store.seen_before(data)
         group, members = self._groups.setdefault(unchanged, (bytearray(), []))
         group += bytes(-len(group) % ALIGNMENT)
         self._places.append((-1, len(group), data.size))
@@ -62,27 +62,27 @@ class Packer:
                 "numbers in arrays, whose size has no such limit."
             )
         if len(skeleton) >= COMPRESS_FROM:
-            return Packed(self._shelf.put(b"z" + zlib.compress(skeleton, 1)), self.blobs)
-        return Packed(self._shelf.put(b"m" + skeleton), self.blobs)
+            return Packed(self._blob_store.put(b"z" + zlib.compress(skeleton, 1)), self.blobs)
+        return Packed(self._blob_store.put(b"m" + skeleton), self.blobs)
 
     def _close(self, unchanged: bool) -> None:
         group, members = self._groups.pop(unchanged)
         for number in members:
             self._places[number] = (len(self.blobs), *self._places[number][1:])
-        self.blobs.append(self._shelf.put(memoryview(group)))
+        self.blobs.append(self._blob_store.put(memoryview(group)))
 
 
-_read_skeleton = msgspec.msgpack.Decoder(tuple[list[Place], msgspec.Raw]).decode
+_read_skeleton = msgspec.msgpack.Decoder(tuple[list[Extent], msgspec.Raw]).decode
 
 
 def unpack(
-    packed: Packed, shelf: Shelf, first: Path | None = None, content: Any = None
+    packed: Packed, blob_store: BlobStore, first: Path | None = None, content: Any = None
 ) -> tuple[Any, Callable[[int], Bytes]]:
     """The graph's tree, and a function that hands out each of its buffers once.
 
     `content` is a hasher for what the graph says, however its buffers were gathered into blobs.
     """
-    skeleton = shelf.get(packed.skeleton, first).data
+    skeleton = blob_store.get(packed.skeleton, first).data
     body: bytes | memoryview = skeleton[1:]
     if bytes(skeleton[:1]) == b"z":
         body = zlib.decompressobj().decompress(body, limits.SKELETON_BYTES)
@@ -96,21 +96,21 @@ def unpack(
     def buffer(number: int) -> Bytes:
         index, offset, size = unclaimed.pop(number)
         if index not in loaded:
-            loaded[index] = shelf.get(packed.buffers[index], first)
+            loaded[index] = blob_store.get(packed.buffers[index], first)
         data = loaded[index][offset : offset + size]
         if size < OWN_FILE and first is None:  # a join's inputs stay unread until it uses them
-            shelf.seen_before(data)
+            blob_store.seen_before(data)
         if content:
             is_blob = size >= OWN_FILE
             content.update(
-                (packed.buffers[index].digest if is_blob else shelf.digest(data)).encode()
+                (packed.buffers[index].digest if is_blob else blob_store.digest(data)).encode()
             )
         return data if data.flags.writeable else data.copy()
 
     return msgspec.msgpack.decode(tree), buffer
 
 
-def _check_places(places: list[Place], blobs: Sequence[Blob]) -> None:
+def _check_places(places: list[Extent], blobs: Sequence[Blob]) -> None:
     ends: dict[int, int] = {}
     for index, offset, size in places:
         if not (0 <= index < len(blobs) and ends.get(index, 0) <= offset):

@@ -8,30 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import nodes
+from convoyfl.codec import grammar
+from convoyfl.codec.blob_store import BlobStore, Bytes
 from convoyfl.codec.buffers import unpack
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.shelf import Bytes, Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
-from convoyfl.messages import Packed
+from convoyfl.protocol.messages import Packed
 
 
-@nodes.without_collector()
+@grammar.without_collector()
 def load(
     packed: Packed,
-    shelf: Shelf,
+    blob_store: BlobStore,
     vocabulary: Vocabulary,
     first: Path | None = None,
     content: Any = None,
 ) -> dict[str, Any]:
-    """Decode what `pack` made, looking for files in `first` and then on the shelf.
+    """Decode what `pack` made, looking for files in `first` and then on the blob_store.
 
     Raises `StorageError` if the bytes are not those that were hashed, and `Refused` if they ask
     for anything outside the vocabulary or make no sense.
     """
     try:
-        tree, buffer = unpack(packed, shelf, first, content)
+        tree, buffer = unpack(packed, blob_store, first, content)
         return Decoder(buffer, vocabulary).attributes(tree)
     except (Refused, StorageError):
         raise
@@ -63,24 +63,24 @@ class Decoder:
 
     def node(self, node: list[Any]) -> Any:
         tag, value = node[0], None
-        if tag == nodes.REF:
+        if tag == grammar.REF:
             return self._objects[node[1]]
-        if tag == nodes.ARRAY:
+        if tag == grammar.ARRAY:
             value = self._array(*node[1:])
-        elif tag in (nodes.DICT, nodes.ORDERED):
-            mapping: dict[Any, Any] = {} if tag == nodes.DICT else OrderedDict()
+        elif tag in (grammar.DICT, grammar.ORDERED):
+            mapping: dict[Any, Any] = {} if tag == grammar.DICT else OrderedDict()
             self._objects.append(mapping)
             _, keys, items = node
             if list in map(type, keys + items):
                 keys, items = self._items(keys), self._items(items)
             mapping.update(zip(keys, items, strict=True))
             return mapping
-        elif tag in (nodes.LIST, nodes.SET):
-            container: Any = [] if tag == nodes.LIST else set()
+        elif tag in (grammar.LIST, grammar.SET):
+            container: Any = [] if tag == grammar.LIST else set()
             self._objects.append(container)
-            (container.extend if tag == nodes.LIST else container.update)(self._items(node[1]))
+            (container.extend if tag == grammar.LIST else container.update)(self._items(node[1]))
             return container
-        elif tag in (nodes.NEW, nodes.CALL):
+        elif tag in (grammar.NEW, grammar.CALL):
             return self._object(*node)
         else:
             value = self._immutable(*node)
@@ -99,7 +99,7 @@ class Decoder:
 
     def may_build(self, make: Any, tag: int) -> bool:
         vocabulary = self.vocabulary
-        return vocabulary.may_create(make) if tag == nodes.NEW else vocabulary.may_call(make)
+        return vocabulary.may_create(make) if tag == grammar.NEW else vocabulary.may_call(make)
 
     def local(self, *parts: Any) -> Any:
         raise ValueError("it holds a node that never leaves its site")
@@ -110,19 +110,19 @@ class Decoder:
 
     def _immutable(self, tag: int, *parts: Any) -> Any:
         match tag:
-            case nodes.TUPLE:
+            case grammar.TUPLE:
                 return tuple(self._items(*parts))
-            case nodes.NAME:
+            case grammar.NAME:
                 return self.find(*parts)
-            case nodes.FROZENSET:
+            case grammar.FROZENSET:
                 return frozenset(self._items(*parts))
-            case nodes.BYTES:
+            case grammar.BYTES:
                 return parts[0] if type(parts[0]) is bytes else self._buffer(*parts).tobytes()
-            case nodes.INT:
+            case grammar.INT:
                 return int.from_bytes(*parts, signed=True)
-            case nodes.TEXT:
+            case grammar.TEXT:
                 return parts[0].decode(errors="surrogatepass")
-            case nodes.LOCAL:
+            case grammar.LOCAL:
                 return self.local(*parts)
         raise ValueError("it holds an unknown kind of node")
 
@@ -144,7 +144,7 @@ class Decoder:
         # A range is a few bytes that a container's constructor would expand without end.
         if range in map(type, arguments) and make is not iter:
             raise ValueError("a range is no argument for a constructor")
-        if tag == nodes.NEW:
+        if tag == grammar.NEW:
             value = make.__new__(make, *arguments, **keywords or {})
         else:
             value = make(*arguments)
@@ -180,7 +180,9 @@ class Decoder:
         if isinstance(value, type | np.ndarray | np.dtype) or hasattr(kind, "_member_map_"):
             return False
         return (
-            _is_tensor(value) or self.may_build(kind, nodes.NEW) or self.may_build(kind, nodes.CALL)
+            _is_tensor(value)
+            or self.may_build(kind, grammar.NEW)
+            or self.may_build(kind, grammar.CALL)
         )
 
 
@@ -188,6 +190,6 @@ def _is_tensor(value: Any) -> bool:
     return type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(value, "is_leaf")
 
 
-def attribute_names(packed: Packed, shelf: Shelf) -> list[str]:
+def attribute_names(packed: Packed, blob_store: BlobStore) -> list[str]:
     """Those that `load` would give, without building any value."""
-    return list(unpack(packed, shelf)[0][0])
+    return list(unpack(packed, blob_store)[0][0])

@@ -13,21 +13,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl import limits
-from convoyfl.codec import arrays, hugging_face, nodes, standard
+from convoyfl.codec import arrays, grammar, hugging_face, standard
+from convoyfl.codec.blob_store import BlobStore, Bytes
 from convoyfl.codec.buffers import IN_SKELETON, Packer
+from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.guard import Guard
-from convoyfl.codec.nodes import Recipe
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.shelf import Bytes, Shelf
 from convoyfl.codec.vocabulary import Vocabulary, dotted
 from convoyfl.codec.walk import ATOMS
-from convoyfl.messages import Packed
+from convoyfl.protocol.messages import Packed
 
 _SEQUENCES: dict[type, int] = {
-    tuple: nodes.TUPLE,
-    frozenset: nodes.FROZENSET,
-    list: nodes.LIST,
-    set: nodes.SET,
+    tuple: grammar.TUPLE,
+    frozenset: grammar.FROZENSET,
+    list: grammar.LIST,
+    set: grammar.SET,
 }
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc)
 _NEW, _NEW_WITH_KEYWORDS = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
@@ -42,14 +42,17 @@ class Sink(Protocol):
     def add(self, data: Bytes) -> int | str: ...
 
 
-@nodes.without_collector()
+@grammar.without_collector()
 def pack(
-    values: Mapping[str, Any], shelf: Shelf, vocabulary: Vocabulary, guard: Guard | None = None
+    values: Mapping[str, Any],
+    blob_store: BlobStore,
+    vocabulary: Vocabulary,
+    guard: Guard | None = None,
 ) -> Packed:
     """Encode values for another node. Raises `Refused` for any that may not travel."""
 
     def attempt(careful: bool) -> Packed:
-        packer = Packer(shelf)
+        packer = Packer(blob_store)
         return packer.finish(Encoder(packer, vocabulary, guard, careful).attributes(values))
 
     try:
@@ -80,7 +83,7 @@ class Encoder:
     def node(self, value: Any, depth: int) -> Any:
         number = self._numbers.get(id(value))
         if number is not None:
-            return [nodes.REF, number]
+            return [grammar.REF, number]
         kind = type(value)
         if self._guard:
             self._guard.check(value, self._in_object)
@@ -91,7 +94,7 @@ class Encoder:
         if kind is dict or (kind is OrderedDict and not vars(value)):
             self.remember(value)
             tag, keys, items = (
-                nodes.DICT if kind is dict else nodes.ORDERED,
+                grammar.DICT if kind is dict else grammar.ORDERED,
                 [*value],
                 [*value.values()],
             )
@@ -118,7 +121,7 @@ class Encoder:
         else:
             data = self._sink.add(value.ravel("F" if fortran else "C").view(np.uint8))
         self.remember(original)
-        return [nodes.ARRAY, dtype, value.shape, fortran, data]
+        return [grammar.ARRAY, dtype, value.shape, fortran, data]
 
     def other(self, value: Any, depth: int) -> Any:
         if isinstance(value, _NAMED):
@@ -144,7 +147,7 @@ class Encoder:
             return self._reduced(value, (recipe.make, recipe.arguments, recipe.state), depth)
         make, *arguments = self._unguarded([recipe.make, *recipe.arguments], depth)
         self.remember(value)
-        return [nodes.CALL, make, arguments, None, *self._filling(value, depth, recipe.state)]
+        return [grammar.CALL, make, arguments, None, *self._filling(value, depth, recipe.state)]
 
     def reduce(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -175,7 +178,7 @@ class Encoder:
         if not self.is_admitted(value, module, name):
             raise self._untrusted(value, f"{module}.{name}")
         self.remember(value)
-        return [nodes.NAME, self.vocabulary.spell(module), name]
+        return [grammar.NAME, self.vocabulary.spell(module), name]
 
     def is_admitted(self, value: Any, module: str, name: str) -> bool:
         try:
@@ -185,17 +188,17 @@ class Encoder:
 
     def may_build(self, make: Any, tag: int) -> bool:
         vocabulary = self.vocabulary
-        return vocabulary.may_create(make) if tag == nodes.NEW else vocabulary.may_call(make)
+        return vocabulary.may_create(make) if tag == grammar.NEW else vocabulary.may_call(make)
 
     def _reduced(self, value: Any, reduced: Any, depth: int) -> Any:
         if isinstance(reduced, str):
             return self.name(value, reduced)
         make, arguments, *filling = reduced
-        tag, keywords = nodes.CALL, None
+        tag, keywords = grammar.CALL, None
         if make is _NEW:
-            tag, (make, *arguments) = nodes.NEW, arguments
+            tag, (make, *arguments) = grammar.NEW, arguments
         elif make is _NEW_WITH_KEYWORDS:
-            tag, (make, arguments, keywords) = nodes.NEW, arguments
+            tag, (make, arguments, keywords) = grammar.NEW, arguments
         if not self.may_build(make, tag) or any(filling[3:]):
             needed = make if hasattr(make, "__qualname__") else type(value)
             raise self._untrusted(value, dotted(needed))
@@ -272,11 +275,14 @@ class Encoder:
     def _scalar(self, value: Any) -> Any:
         if type(value) is bytes:
             large = len(value) >= IN_SKELETON
-            node = [nodes.BYTES, self._sink.add(np.frombuffer(value, np.uint8)) if large else value]
+            node = [
+                grammar.BYTES,
+                self._sink.add(np.frombuffer(value, np.uint8)) if large else value,
+            ]
         elif type(value) is int and value.bit_length() > 63:
-            node = [nodes.INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
+            node = [grammar.INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
         elif type(value) is str and not value.isprintable():
-            node = [nodes.TEXT, value.encode(errors="surrogatepass")]
+            node = [grammar.TEXT, value.encode(errors="surrogatepass")]
         else:
             return value
         self.remember(value)

@@ -13,7 +13,7 @@ from convoyfl.codec.views import Extents, PrivateMemory, has_memory, has_weights
 from convoyfl.codec.vocabulary import dotted, loaded
 from convoyfl.codec.walk import ATOMS, has_base, is_mutable_type, is_optimizer_type, per_type, walk
 from convoyfl.errors import FlowError
-from convoyfl.messages import TypeRule
+from convoyfl.protocol.messages import TypeRule
 from convoyfl.text import nearest
 
 _PLAIN = ATOMS | {bytes, list, tuple, set, frozenset, dict, OrderedDict, defaultdict}

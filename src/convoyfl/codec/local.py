@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convoyfl.codec import arrays, nodes
+from convoyfl.codec import arrays, grammar
+from convoyfl.codec.blob_store import Bytes
 from convoyfl.codec.decoder import Decoder
 from convoyfl.codec.encoder import Encoder
-from convoyfl.codec.nodes import Recipe
+from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.shelf import Bytes
 from convoyfl.codec.vocabulary import Vocabulary, dotted
 from convoyfl.codec.walk import is_optimizer_type
 
@@ -56,7 +56,7 @@ class LocalEncoder(Encoder):
         module = getattr(value, "__module__", None) or ""
         if _named(module, name) is value:
             self.remember(value)
-            return [nodes.NAME, self.vocabulary.spell(module), name]
+            return [grammar.NAME, self.vocabulary.spell(module), name]
         import cloudpickle
 
         try:
@@ -64,7 +64,7 @@ class LocalEncoder(Encoder):
         except Exception:
             raise Refused(value, f"is a {dotted(type(value))} that cannot be saved.") from None
         self.remember(value)
-        return [nodes.LOCAL, pickled]
+        return [grammar.LOCAL, pickled]
 
     def may_build(self, make: Any, tag: int) -> bool:
         return True
@@ -78,7 +78,7 @@ class LocalDecoder(Decoder):
         self._rebuilt = rebuilt
 
     def find(self, module: str, name: str) -> Any:
-        module = self.vocabulary.main if module == nodes.FLOW_MODULE else module
+        module = self.vocabulary.main if module == grammar.FLOW_MODULE else module
         return operator.attrgetter(name)(importlib.import_module(module))
 
     def local(self, *parts: Any) -> Any:

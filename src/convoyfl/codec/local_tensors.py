@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from convoyfl.codec import tensors
-from convoyfl.codec.nodes import Recipe
+from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.refusal import Refused
 from convoyfl.errors import StorageError
 

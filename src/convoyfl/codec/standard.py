@@ -10,7 +10,7 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
-from convoyfl.codec.nodes import Recipe
+from convoyfl.codec.grammar import Recipe
 
 
 def recipe_for(value: Any) -> Recipe | None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from convoyfl.codec.nodes import Recipe
+from convoyfl.codec.grammar import Recipe
 
 _COMPRESSED = {
     torch.sparse_csr: ("crow_indices", "col_indices"),

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from convoyfl.codec.grammar import FLOW_MODULE, SCRIPT_MODULE
 from convoyfl.codec.hugging_face import is_kernel_function
-from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
 
 # Called with whatever arguments the bytes give, so each must be harmless for all of them.
 _CONSTRUCTORS = re.compile(

@@ -20,8 +20,8 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from convoyfl.core.state import RunState
-from convoyfl.messages import Moment, Orders, TaskId
+from convoyfl.core.director.state import RunState
+from convoyfl.protocol.messages import Moment, Orders, TaskId
 
 
 class Recollection(Struct, frozen=True):
@@ -52,7 +52,7 @@ def with_past(orders: Orders, site: str, recall: Callable[[str], Recollection]) 
     if orders.settled:
         settled = [replace(each, past=recall(each.run).past) for each in orders.settled]
         orders = replace(orders, settled=settled)
-    if orders.invitation:
-        recalled = recall(orders.invitation.run)
+    if orders.assignment:
+        recalled = recall(orders.assignment.run)
         orders = replace(orders, past=recalled.past, received=recalled.received.get(site))
     return orders

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from convoyfl.client.progress import say
 from convoyfl.demo.diagnosis import ROUNDS, Diagnosis
 from convoyfl.errors import ConvoyError
+from convoyfl.flow.handle import Run
 from convoyfl.flow.participants import Aggregator, Collaborator
-from convoyfl.runtime.handle import Run
-from convoyfl.runtime.progress import say
 from convoyfl.testing import Federation
 
 SITES = ("north", "east", "south", "west")

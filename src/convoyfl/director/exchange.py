@@ -7,7 +7,7 @@ import msgspec
 
 from convoyfl.director.members import Caller
 from convoyfl.errors import Unreachable
-from convoyfl.messages import encode
+from convoyfl.protocol.messages import encode
 from convoyfl.transport.calls import Call
 
 

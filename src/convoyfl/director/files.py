@@ -5,19 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from convoyfl.core.state import RunState
+from convoyfl.core.director.state import RunState
 from convoyfl.director.journal import DamagedRun, Journal
+from convoyfl.disk.blobs import BlobFolder, discard, remove_if_empty, storage_errors, sweep_runs
+from convoyfl.disk.files import sync
 from convoyfl.errors import Unreachable
-from convoyfl.jobs import FIRST_FILES, site_folder
-from convoyfl.messages import ENDED, Blob, files_of, new_hash
-from convoyfl.store.blobs import (
-    BlobFolder,
-    discard,
-    remove_if_empty,
-    storage_errors,
-    sweep_runs,
-)
-from convoyfl.store.folder import sync
+from convoyfl.protocol.jobs import FIRST_FILES, site_folder
+from convoyfl.protocol.messages import ENDED, Blob, files_of, new_hash
 
 _ABANDONED_AFTER = 3600
 

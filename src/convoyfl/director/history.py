@@ -8,9 +8,9 @@ from msgspec import Raw
 from convoyfl import limits
 from convoyfl.director.records import EVENTS
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
-from convoyfl.messages import encode
-from convoyfl.reports import Event
-from convoyfl.store.database import Database
+from convoyfl.node.journal.database import Database
+from convoyfl.protocol.messages import encode
+from convoyfl.protocol.reports import Event
 
 _CAPPED = ("output", "notice")
 _ROW_BYTES = 100  # what a row takes besides its record, its entry in the index included

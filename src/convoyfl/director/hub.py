@@ -5,24 +5,24 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from convoyfl import background
-from convoyfl.core.director import DirectorCore
-from convoyfl.core.health import AwakeClock
+from convoyfl.core.director.scheduler import DirectorCore
+from convoyfl.core.director.state import Dismiss, Drive, Record, RunState, Save, Send
+from convoyfl.core.director.waits import describe
 from convoyfl.core.past import with_past
-from convoyfl.core.state import Dismiss, Drive, Record, RunState, Save, Send
-from convoyfl.core.waits import describe
+from convoyfl.core.watchdog import AwakeClock
 from convoyfl.director.files import RunFiles
 from convoyfl.director.journal import DamagedRun, Journal
 from convoyfl.director.ledger import Ledger
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
-from convoyfl.jobs import Advance, Failed, PrivateSource, Ready, Setup, StepDone
-from convoyfl.messages import ENDED, Orders, files_of
-from convoyfl.reports import Event, RunInfo
-from convoyfl.settings import DirectorSettings
-from convoyfl.store import crashpoints
-from convoyfl.supervisor import environment
-from convoyfl.supervisor.process import Place, Worker, supervised, supervision_failure
-from convoyfl.supervisor.turns import Turns
+from convoyfl.node import background, crashpoints
+from convoyfl.node.settings import DirectorSettings
+from convoyfl.node.supervisor import environment
+from convoyfl.node.supervisor.loop import Listener, supervise
+from convoyfl.node.supervisor.process import Worker, WorkerPaths, supervision_failure
+from convoyfl.node.supervisor.turns import Turns
+from convoyfl.protocol.jobs import Advance, Failed, PrivateSource, Reply, Setup, StepDone
+from convoyfl.protocol.messages import ENDED, Orders
+from convoyfl.protocol.reports import Event, RunInfo
 from convoyfl.text import bounded
 
 log = logging.getLogger("convoyfl")
@@ -225,7 +225,6 @@ class Hub:
 
     async def _run_aggregator(self, state: RunState, job: Advance) -> Failed:
         experiment, blobs = self.ledger.experiment(state.id), self.files.blobs(state.id)
-        blobs.create()
         found = await environment.prepare(
             experiment.bundle,
             "the Director",
@@ -237,28 +236,23 @@ class Hub:
         if found.problem and found.cannot_import:
             return Failed("exception", None, found.problem)
         setup = Setup(state.id, None, experiment, str(blobs.path), self._private, state.own)
-        setup.accepted_build = self.journal.accepted_build(state.id, state.own)
-        place = Place(self.files.root / "workers", self.files.work(state.id), found.python)
-        async with supervised(
-            setup, place, lambda text: self.note(state, "output", text)
-        ) as worker:
+        paths = WorkerPaths(self.files.root / "workers", self.files.work(state.id), found.python)
+
+        def started(worker: Worker) -> None:
             self._workers[state.id] = worker
             worker.send(job)
-            while True:
-                reply = await worker.reply()
-                for notice in () if isinstance(reply, Failed) else reply.notices:
-                    self.note(state, "notice", bounded(notice))
-                if isinstance(reply, StepDone):
-                    broadcast = reply.fan_out.state if reply.fan_out else None
-                    crashpoints.reach("director.before_sync")
-                    await blobs.sync(files_of(reply.checkpoint, reply.own.graph, broadcast))
-                    self._replied(state, reply)
-                elif isinstance(reply, Ready):
-                    self.journal.narrow_acceptance(setup, reply.build)
-                elif isinstance(reply, Failed):
-                    self._replied(state, reply)
 
-    def _replied(self, state: RunState, reply: StepDone | Failed) -> None:
+        listener = Listener(
+            on_start=started,
+            on_output=lambda text: self.note(state, "output", text),
+            on_notice=lambda text: self.note(state, "notice", bounded(text)),
+            on_reply=lambda reply: self._replied(state, reply),
+        )
+        return await supervise(setup, paths, blobs, self.journal, listener)
+
+    def _replied(self, state: RunState, reply: Reply) -> None:
+        if not isinstance(reply, StepDone | Failed):
+            return  # that it is ready changes nothing, as its first job is waiting for it
         if self._supervising.get(state.id) is not asyncio.current_task():
             return  # dismissed meanwhile
         if isinstance(reply, Failed) and reply.kind == "storage":

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from convoyfl import limits
 from convoyfl.director.exchange import Exchange
 from convoyfl.director.lanes import Lane
-from convoyfl.messages import Blob, Wanted, heartbeat_period
-from convoyfl.store.blobs import BlobFolder
+from convoyfl.disk.blobs import BlobFolder
+from convoyfl.protocol.messages import Blob, Wanted, heartbeat_period
 from convoyfl.transport.transfer import receive_files
 
 _AHEAD = 32 * limits.MIB  # for all uploads together: gRPC holds in memory what we have yet to take

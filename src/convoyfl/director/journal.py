@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw
 
+from convoyfl.core.director.state import RunState
 from convoyfl.core.past import Recollection
-from convoyfl.core.state import RunState
 from convoyfl.director import migration, records
 from convoyfl.director.history import History
 from convoyfl.director.records import (
@@ -23,9 +23,10 @@ from convoyfl.director.records import (
     SavedRun,
 )
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
-from convoyfl.messages import ENDED, Blob, Experiment, Packed, Rules, Settlement, encode
-from convoyfl.reports import RunInfo
-from convoyfl.store.database import Database
+from convoyfl.node.journal.database import Database
+from convoyfl.protocol.messages import ENDED, Blob, Experiment, Packed, Settlement, encode
+from convoyfl.protocol.reports import RunInfo
+from convoyfl.protocol.rules import Rules
 
 _read_state = msgspec.msgpack.Decoder(RunState).decode
 _read_summary = msgspec.msgpack.Decoder(RunInfo | None).decode

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from convoyfl import limits
+from convoyfl.core.director.state import Record, RunState
 from convoyfl.core.past import Recollection
-from convoyfl.core.state import Record, RunState
 from convoyfl.director.journal import Journal
 from convoyfl.errors import StorageError
-from convoyfl.messages import ENDED, Experiment
-from convoyfl.reports import Event, RunInfo
-from convoyfl.store import crashpoints
+from convoyfl.node import crashpoints
+from convoyfl.protocol.messages import ENDED, Experiment
+from convoyfl.protocol.reports import Event, RunInfo
 
 log = logging.getLogger("convoyfl")
 

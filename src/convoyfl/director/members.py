@@ -9,8 +9,9 @@ import msgspec
 
 from convoyfl.director.journal import Journal
 from convoyfl.director.records import INVITATIONS, MEMBERS, Invited, Membership
+from convoyfl.disk.files import make_private, write_private
 from convoyfl.errors import ConvoyError
-from convoyfl.store.folder import make_private, operator_name, ring, write_private
+from convoyfl.node.folder import operator_name, ring
 from convoyfl.text import check_name, nearest
 from convoyfl.transport import certificates
 from convoyfl.transport.certificates import Authority, Subject

@@ -10,9 +10,9 @@ from prometheus_client.registry import Collector
 from convoyfl.director.hub import Hub
 from convoyfl.director.members import Register
 from convoyfl.errors import Kind
-from convoyfl.messages import ENDED
-from convoyfl.monitoring.node import SECONDS_BUCKETS
-from convoyfl.reports import Event
+from convoyfl.node.monitoring.metrics import SECONDS_BUCKETS
+from convoyfl.protocol.messages import ENDED
+from convoyfl.protocol.reports import Event
 
 
 class DirectorMetrics(Collector):

@@ -5,14 +5,14 @@ import secrets
 import msgspec
 from msgspec import Raw
 
+from convoyfl.core.director.state import RunState
 from convoyfl.core.past import Recollection
-from convoyfl.core.state import RunState
 from convoyfl.director import records
 from convoyfl.director.history import History
 from convoyfl.director.records import Admission, Deletion, Invited, Membership, SavedRun
-from convoyfl.messages import encode
-from convoyfl.reports import RunInfo
-from convoyfl.store.database import Database
+from convoyfl.node.journal.database import Database
+from convoyfl.protocol.messages import encode
+from convoyfl.protocol.reports import RunInfo
 
 
 def copy_format_1(journal: Database) -> None:

@@ -3,9 +3,9 @@
 from msgspec import Raw, Struct
 
 from convoyfl.core.past import Recollection
-from convoyfl.messages import Experiment, Moment, Status, TaskId
-from convoyfl.reports import Event
-from convoyfl.store.tables import Table
+from convoyfl.node.journal.tables import Table
+from convoyfl.protocol.messages import Experiment, Moment, Status, TaskId
+from convoyfl.protocol.reports import Event
 
 
 class Membership(Struct):

@@ -15,7 +15,6 @@ from urllib.parse import unquote
 import grpc
 from grpc import aio
 
-from convoyfl import background
 from convoyfl.director.exchange import Exchange
 from convoyfl.director.files import RunFiles
 from convoyfl.director.hub import Hub
@@ -24,11 +23,12 @@ from convoyfl.director.members import Caller, Home, Register
 from convoyfl.director.site_calls import SiteCalls
 from convoyfl.director.user_calls import UserCalls
 from convoyfl.errors import ConvoyError
-from convoyfl.jobs import PrivateSource
-from convoyfl.messages import Certificate, Clock
-from convoyfl.settings import DirectorSettings
-from convoyfl.store.folder import doorbell, locked
-from convoyfl.supervisor import leftovers
+from convoyfl.node import background
+from convoyfl.node.folder import doorbell, locked
+from convoyfl.node.settings import DirectorSettings
+from convoyfl.node.supervisor import leftovers
+from convoyfl.protocol.jobs import PrivateSource
+from convoyfl.protocol.messages import Certificate, Clock
 from convoyfl.text import bounded
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.identity import Credentials
@@ -82,8 +82,8 @@ def _monitored(
     if plan.settings.monitoring_port is None:
         return nullcontext()
     from convoyfl.director.metrics import DirectorMetrics
-    from convoyfl.monitoring.node import node_registry
-    from convoyfl.monitoring.port import operators_port
+    from convoyfl.node.monitoring.metrics import node_registry
+    from convoyfl.node.monitoring.port import operators_port
 
     registry = node_registry("director", plan.folder)
     hub.ledger.observer = DirectorMetrics(hub, register, registry).observe

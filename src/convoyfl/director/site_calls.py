@@ -11,13 +11,16 @@ from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
 from convoyfl.director.intake import Intake
 from convoyfl.director.lanes import Lane, Lanes
-from convoyfl.disk import damaged_state, set_aside_damaged
+from convoyfl.disk.blobs import BlobFolder
+from convoyfl.disk.faults import damaged_state, set_aside_damaged
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
-from convoyfl.messages import (
+from convoyfl.node import crashpoints
+from convoyfl.node.supervisor.output import OutputMeter
+from convoyfl.protocol.messages import (
+    Assignment,
     Blob,
     Fetch,
     Heartbeat,
-    Invitation,
     Load,
     Offer,
     Orders,
@@ -28,9 +31,6 @@ from convoyfl.messages import (
     TaskResult,
     files_of,
 )
-from convoyfl.store import crashpoints
-from convoyfl.store.blobs import BlobFolder
-from convoyfl.supervisor.output import OutputMeter
 from convoyfl.text import bounded
 from convoyfl.transport.transfer import Corrupt, is_sound, read_chunks, together
 
@@ -163,14 +163,14 @@ class SiteCalls:
         hub.act()
 
     async def get_experiment(self, exchange: Exchange) -> None:
-        invitation: Invitation = await exchange.receive()
+        assignment: Assignment = await exchange.receive()
         run = self._core.run_of(exchange.caller.name)
-        if run is None or run.state.invitation != invitation:
+        if run is None or run.state.assignment != assignment:
             raise PermissionError(f"{exchange.caller.name} is not invited to this run now.")
         try:
-            await exchange.send(self._hub.ledger.experiment(invitation.run))
+            await exchange.send(self._hub.ledger.experiment(assignment.run))
         except StorageError as error:
-            self._hub.storage_failed(invitation.run, error)
+            self._hub.storage_failed(assignment.run, error)
             raise ConvoyError("The run has failed.") from None
 
     async def get_blobs(self, exchange: Exchange) -> None:

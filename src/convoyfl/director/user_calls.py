@@ -8,14 +8,16 @@ from pathlib import Path
 import msgspec
 
 from convoyfl import limits
-from convoyfl.core.state import RunState
+from convoyfl.core.director.state import RunState
 from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
 from convoyfl.director.journal import require_sound
 from convoyfl.director.members import Caller, Register
 from convoyfl.director.site_calls import SiteCalls
+from convoyfl.disk.files import files_under
 from convoyfl.errors import AGGREGATOR, StorageError, UnknownRun
-from convoyfl.messages import (
+from convoyfl.node import crashpoints
+from convoyfl.protocol.messages import (
     ENDED,
     Empty,
     Experiment,
@@ -26,9 +28,14 @@ from convoyfl.messages import (
     encode,
     files_of,
 )
-from convoyfl.reports import EnvoyInfo, FederationInfo, FlowState, OwnResults, Progress, RunQuery
-from convoyfl.store import crashpoints
-from convoyfl.store.folder import files_under
+from convoyfl.protocol.reports import (
+    EnvoyInfo,
+    FederationInfo,
+    FlowState,
+    OwnResults,
+    Progress,
+    RunQuery,
+)
 from convoyfl.text import bounded, check_name, listing, nearest, nearest_run
 from convoyfl.transport.transfer import CHUNK, read_chunks
 

@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from convoyfl import limits
-from convoyfl.core.holding import Holding
-from convoyfl.jobs import FIRST_FILES
-from convoyfl.store.blobs import BlobFolder, discard, remove_if_empty, sweep_runs
+from convoyfl.core.envoy.holding import Holding
+from convoyfl.disk.blobs import BlobFolder, discard, remove_if_empty, sweep_runs
+from convoyfl.protocol.jobs import FIRST_FILES
 
 _OUTPUT_BYTES = 16 * limits.MIB
 

@@ -2,7 +2,7 @@
 
 import time
 
-from convoyfl.core.holding import Holding
+from convoyfl.core.envoy.holding import Holding
 from convoyfl.envoy import migration, records
 from convoyfl.envoy.records import (
     ACTIVITY,
@@ -17,8 +17,8 @@ from convoyfl.envoy.records import (
     Verdict,
 )
 from convoyfl.errors import StorageError
-from convoyfl.messages import Bundle
-from convoyfl.store.database import Database
+from convoyfl.node.journal.database import Database
+from convoyfl.protocol.messages import Bundle
 
 _ERRORS_KEPT = 1000
 

@@ -6,12 +6,14 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
+from convoyfl.disk.blobs import BlobFolder
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
-from convoyfl.messages import (
+from convoyfl.node import crashpoints
+from convoyfl.protocol.messages import (
+    Assignment,
     Experiment,
     Fetch,
     Heartbeat,
-    Invitation,
     Offer,
     Orders,
     Output,
@@ -20,8 +22,6 @@ from convoyfl.messages import (
     files_of,
     heartbeat_period,
 )
-from convoyfl.store import crashpoints
-from convoyfl.store.blobs import BlobFolder
 from convoyfl.transport import calls, transfer
 from convoyfl.transport.connection import Backoff, Connection, Stream, connect
 from convoyfl.transport.identity import Identity
@@ -154,13 +154,13 @@ class Link:
 
     # Bulk bytes
 
-    async def get_experiment(self, invitation: Invitation) -> Experiment:
+    async def get_experiment(self, assignment: Assignment) -> Experiment:
         found: list[Experiment] = []
 
         async def attempt(connection: Connection) -> None:
             # One message, so it may take longer on each try in place of being cut smaller.
             patience = self.lost_after * transfer.CHUNK / self._chunk
-            found.append(await connection.ask(calls.GET_EXPERIMENT, invitation, patience))
+            found.append(await connection.ask(calls.GET_EXPERIMENT, assignment, patience))
 
         await self._persist(attempt)
         return found[0]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psutil
 from msgspec.structs import replace
 
-from convoyfl.messages import Heartbeat, Load
+from convoyfl.protocol.messages import Heartbeat, Load
 
 _PERIOD = 3.0
 

@@ -4,11 +4,11 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from convoyfl.core.envoy import EnvoyCore
+from convoyfl.core.envoy.site import EnvoyCore
 from convoyfl.envoy.link import Link
 from convoyfl.errors import Kind
-from convoyfl.jobs import Failed, TaskDone
-from convoyfl.monitoring.node import SECONDS_BUCKETS
+from convoyfl.node.monitoring.metrics import SECONDS_BUCKETS
+from convoyfl.protocol.jobs import Failed, TaskDone
 from convoyfl.transport import certificates
 from convoyfl.transport.identity import Identity
 
@@ -28,7 +28,7 @@ class EnvoyMetrics:
         gauge("in_run", "Whether the site takes part in a run.").set_function(core.is_willing)
         gauge("busy", "Whether a task is running.").set_function(lambda: core.worker == "busy")
         gauge("deciding", "Whether a run awaits approval, or its packages.").set_function(
-            lambda: core.stance is not None and core.stance.answer == "deciding"
+            lambda: core.consent is not None and core.consent.answer == "deciding"
         )
         if identity.credentials:
             text = "When the site's certificate expires."

@@ -5,10 +5,10 @@ from collections import Counter
 import msgspec
 from msgspec import Raw
 
-from convoyfl.core.holding import UNKNOWN_TASK, Holding, Release
+from convoyfl.core.envoy.holding import UNKNOWN_TASK, Holding, Release
 from convoyfl.envoy import records
 from convoyfl.envoy.records import Error, Request, Verdict
-from convoyfl.store.database import Database
+from convoyfl.node.journal.database import Database
 
 
 def copy_format_1(journal: Database) -> None:

@@ -6,14 +6,15 @@ from typing import Any
 
 import msgspec
 
-from convoyfl.core.holding import Holding
+from convoyfl.core.envoy.holding import Holding
+from convoyfl.disk.files import files_under
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.records import ACTIVITY, REQUESTS, SOURCES
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Bundle
-from convoyfl.store import sqlite, witness
-from convoyfl.store.folder import files_under, is_running, operator_name, ring
+from convoyfl.node.folder import is_running, operator_name, ring
+from convoyfl.node.journal import sqlite, witness
+from convoyfl.protocol.messages import Bundle
 from convoyfl.text import nearest_run
 from convoyfl.transport.identity import AUTHORITY_KEY, CARD, Identity
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from convoyfl.jobs import PrivateSource
-from convoyfl.settings import EnvoySettings
+from convoyfl.node.settings import EnvoySettings
+from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.transport.identity import Identity
 
 

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from convoyfl.core.holding import Holding
-from convoyfl.messages import Bundle
-from convoyfl.store.tables import Table
+from convoyfl.core.envoy.holding import Holding
+from convoyfl.node.journal.tables import Table
+from convoyfl.protocol.messages import Bundle
 
 
 class Verdict(Struct):

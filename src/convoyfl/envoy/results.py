@@ -7,7 +7,7 @@ from pathlib import Path
 
 from convoyfl.envoy.operator import Site
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Bundle, OwnState
+from convoyfl.protocol.messages import Bundle, OwnState
 
 
 @contextmanager

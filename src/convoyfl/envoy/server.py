@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 
 from convoyfl.envoy.journal import Journal
-from convoyfl.envoy.node import Envoy
 from convoyfl.envoy.plan import EnvoyPlan
-from convoyfl.store.folder import doorbell, locked
-from convoyfl.supervisor import leftovers
+from convoyfl.envoy.shell import Envoy
+from convoyfl.node.folder import doorbell, locked
+from convoyfl.node.supervisor import leftovers
 from convoyfl.transport.transfer import together
 
 
@@ -37,8 +37,8 @@ def _monitored(plan: EnvoyPlan, envoy: Envoy) -> AbstractContextManager[None]:
     if plan.settings.monitoring_port is None:
         return nullcontext()
     from convoyfl.envoy.metrics import EnvoyMetrics
-    from convoyfl.monitoring.node import node_registry
-    from convoyfl.monitoring.port import operators_port
+    from convoyfl.node.monitoring.metrics import node_registry
+    from convoyfl.node.monitoring.port import operators_port
 
     registry, connected = node_registry("envoy", plan.folder), envoy.link.connected
     envoy.observer = EnvoyMetrics(envoy.core, envoy.link, plan.identity, registry).observe

@@ -7,7 +7,7 @@ from typing import Any
 from convoyfl import limits
 from convoyfl.errors import FlowError
 from convoyfl.flow.transitions import ActiveStep
-from convoyfl.messages import Metric
+from convoyfl.protocol.messages import Metric
 
 running_step: ContextVar[ActiveStep | None] = ContextVar("running_step", default=None)
 

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from convoyfl.aggregation.blame import join_inputs
+from convoyfl.codec.copying import deep_copy
 from convoyfl.codec.walk import is_mutable_type
 from convoyfl.errors import Failure, FlowError
-from convoyfl.flow.copying import deep_copy
 from convoyfl.flow.metrics import running_step
 from convoyfl.flow.spec import FLSpec
 from convoyfl.flow.steps import location, place_of
 from convoyfl.flow.transitions import ActiveStep, filtered_out, is_public, selected_sites
-from convoyfl.jobs import Cursor
-from convoyfl.messages import Filter, Metric
+from convoyfl.protocol.jobs import Cursor
+from convoyfl.protocol.messages import Filter, Metric
 from convoyfl.text import listing
 
 
@@ -74,9 +75,11 @@ class _Side:
         attributes.update({each: self.private[each] for each in shown})
         active = flow._convoy_step = ActiveStep(flow, name, shown, self.metrics, *arguments)
         token = running_step.set(active)
+        inputs_token = join_inputs.set(active.inputs)
         try:
             getattr(type(flow), name)(flow, *arguments)
         finally:
+            join_inputs.reset(inputs_token)
             running_step.reset(token)
             flow._convoy_step = None
             for each in list(self.private):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from convoyfl.bundle.loading import refuse_during_import
 from convoyfl.errors import FlowError
 from convoyfl.flow.transitions import ActiveStep
-from convoyfl.loading import refuse_during_import
 
 
 @dataclass(frozen=True)

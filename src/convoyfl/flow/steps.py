@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-Place = Literal["aggregator", "collaborator"]
+Placement = Literal["aggregator", "collaborator"]
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 _MARK = "__convoy_place__"
 
 
 class _Placement:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Placement) -> None:
         self._place = place
 
     @overload
@@ -30,12 +30,12 @@ aggregator = _Placement("aggregator")
 collaborator = _Placement("collaborator")
 
 
-def place_of(flow_class: type, name: str) -> Place | None:
-    place: Place | None = getattr(getattr(flow_class, name, None), _MARK, None)
+def place_of(flow_class: type, name: str) -> Placement | None:
+    place: Placement | None = getattr(getattr(flow_class, name, None), _MARK, None)
     return place
 
 
-def steps_of(flow_class: type) -> dict[str, Place]:
+def steps_of(flow_class: type) -> dict[str, Placement]:
     return {name: place for name in dir(flow_class) if (place := place_of(flow_class, name))}
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from convoyfl.errors import FlowError
 from convoyfl.flow.steps import accepts, place_of, steps_of
-from convoyfl.jobs import Cursor
-from convoyfl.messages import Filter, Metric
+from convoyfl.protocol.jobs import Cursor
+from convoyfl.protocol.messages import Filter, Metric
 from convoyfl.text import listing, nearest
 
 

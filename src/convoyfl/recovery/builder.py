@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from convoyfl.codec.nodes import FLOW_MODULE, without_collector
-from convoyfl.codec.shelf import Shelf
+from convoyfl.codec.blob_store import BlobStore
+from convoyfl.codec.grammar import FLOW_MODULE, without_collector
 from convoyfl.recovery import constants, rebuilding
 from convoyfl.recovery.chance import Chance
 from convoyfl.recovery.changes import Changes
@@ -32,16 +32,18 @@ class Builder:
     first build before the step can use it.
     """
 
-    def __init__(self, origin: Origin, seed: bytes, modules: OwnModules, shelf: Shelf) -> None:
+    def __init__(
+        self, origin: Origin, seed: bytes, modules: OwnModules, blob_store: BlobStore
+    ) -> None:
         self._origin = origin
         self._modules = modules
-        self._shelf = shelf
+        self._blob_store = blob_store
         self._clock = Clock(origin.computed)
         self._chance = Chance(seed, origin.births, modules.is_own)
         self._watch = ImportWatch(self._is_watched, self._around_import)
         self._is_importing = True
         self._shipped: set[str] = set()
-        self.build = FirstBuild(Kinds(modules.is_own), shelf.digest, self._clock)
+        self.build = FirstBuild(Kinds(modules.is_own), blob_store.digest, self._clock)
         self.changes = Changes(self.build)
         self.tops: list[Node] = []  # of the private attributes, and then of each module
         rebuilding.start_recording()
@@ -93,7 +95,7 @@ class Builder:
             if self._modules.is_shipped(name):
                 self._shipped.add(top.root)
         self.changes.watch(unwatched + found)
-        self._shelf.release()
+        self._blob_store.release()
         return found
 
     def _is_watched(self, module: str) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from convoyfl.codec.code import nested_code
-from convoyfl.messages import new_hash
+from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery import memory, paths
 from convoyfl.recovery.clock import Clock, names_a_duration
 from convoyfl.recovery.fingerprints import (

@@ -13,24 +13,24 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import generators, nodes
+from convoyfl.codec import generators, grammar
+from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.buffers import unpack
 from convoyfl.codec.guard import is_data_set
 from convoyfl.codec.local import Key, LocalDecoder, LocalEncoder
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.shelf import Shelf
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.codec.walk import has_base, is_mutable_type, is_tensor_type, parts_of, per_type
 from convoyfl.errors import StorageError
-from convoyfl.messages import OwnState
+from convoyfl.protocol.messages import OwnState
 
 # The graph's parts. Each refers only to those before it, so they must be read in this order.
 _BIRTH, _PRIVATE, _FLOW, _RANDOM = range(4)
 
 
 class SavedState:
-    def __init__(self, saved: OwnState, shelf: Shelf, vocabulary: Vocabulary) -> None:
-        self._tree, buffer = unpack(saved.graph, shelf)
+    def __init__(self, saved: OwnState, blob_store: BlobStore, vocabulary: Vocabulary) -> None:
+        self._tree, buffer = unpack(saved.graph, blob_store)
         self._decoder = LocalDecoder(buffer, vocabulary, self._find)
         self._vocabulary = vocabulary
         self._rebuilt: _Rebuilt | None = None
@@ -103,7 +103,7 @@ class _Survey(LocalEncoder):
     def _skip(self, value: Any) -> Any:
         self.remember(value)
         self.unwalked.append(value)
-        return [nodes.LOCAL, id(value)]
+        return [grammar.LOCAL, id(value)]
 
 
 def _is_unwalked(value: Any) -> bool:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.buffers import Packer
-from convoyfl.codec.nodes import FLOW_MODULE, without_collector
-from convoyfl.codec.shelf import Shelf
+from convoyfl.codec.grammar import FLOW_MODULE, without_collector
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
-from convoyfl.messages import OwnState, encode, files_of, new_hash
+from convoyfl.protocol.messages import OwnState, encode, files_of, new_hash
 from convoyfl.recovery import format1, record
 from convoyfl.recovery.builder import CALLABLE, Builder, Import
 from convoyfl.recovery.first_build import PRIVATE
@@ -47,10 +47,12 @@ class Terms:
 class OwnStateKeeper:
     """Raises `StorageError`, naming the attribute, if the saved state cannot be brought back."""
 
-    def __init__(self, load: Import, shelf: Shelf, vocabulary: Vocabulary, terms: Terms) -> None:
+    def __init__(
+        self, load: Import, blob_store: BlobStore, vocabulary: Vocabulary, terms: Terms
+    ) -> None:
         saved = terms.saved
         self.hidden: list[str] = []  # private attributes that the aggregator's steps have deleted
-        self._shelf = shelf
+        self._blob_store = blob_store
         self._vocabulary = vocabulary
         self._terms = terms
         self._is_same_source = saved is not None and saved.source == terms.source
@@ -60,8 +62,10 @@ class OwnStateKeeper:
         self._unsaved = _unsaved_of(saved)
         self._require_saved(but=lambda name: True)  # before the callable can touch any file
 
-        stored = Record(saved.graph, shelf) if saved and saved.layout == record.LAYOUT else None
-        older = format1.SavedState(saved, shelf, vocabulary) if saved and not stored else None
+        stored = (
+            Record(saved.graph, blob_store) if saved and saved.layout == record.LAYOUT else None
+        )
+        older = format1.SavedState(saved, blob_store, vocabulary) if saved and not stored else None
         self._origin = stored.origin() if stored else Origin()
         if older and older.birth:
             self._origin.births[CALLABLE] = older.birth
@@ -69,7 +73,7 @@ class OwnStateKeeper:
         self._outputs = Outputs(terms.folder, self._origin.built_files, sizes)
         if older:  # that format does not say which files the steps wrote
             self._outputs.take_all_as_written()
-        builder = self._builder = Builder(self._origin, self._seed, self._modules, shelf)
+        builder = self._builder = Builder(self._origin, self._seed, self._modules, blob_store)
         self._build = builder.build
         self._changes = builder.changes
         with self._outputs.shielded():
@@ -90,7 +94,7 @@ class OwnStateKeeper:
         else:
             self._outputs.begin(self._first_outputs(), terms.first_files)
         self._origin.built_files = self._outputs.built
-        shelf.settle()
+        blob_store.settle()
 
     def require_whole(self, replaced: Callable[[str], bool] = lambda name: False) -> None:
         """Raise if the flow lacks an attribute that is not about to be replaced anyway."""
@@ -113,7 +117,7 @@ class OwnStateKeeper:
             self._changes.update(self._roots())
             changed = self._changes.changed_entries(self._builder.tops[0])
             writer = Writer(self._build, self._anchors(), self._vocabulary.spell)
-            packer = Packer(self._shelf)
+            packer = Packer(self._blob_store)
             writer.private({name: self.private[name] for name in changed})
             writer.attributes(attributes)
             writer.patches(self._changes.changed)
@@ -122,7 +126,7 @@ class OwnStateKeeper:
             progress = Progress(hidden, self._process.capture(), self._outputs.sizes)
             graph = record.pack(packer, self._origin_as_bytes(), progress, script)
         finally:
-            self._shelf.release()
+            self._blob_store.release()
         doubts = (each for each in self._build.doubts if self._build.is_checked(each[0].root))
         problems = {node.root: Problem(node.path(), why) for node, why in doubts}
         unsaved = {
@@ -257,11 +261,13 @@ def _unsaved_of(saved: OwnState | None) -> dict[str, str]:
     return {f"{FLOW}.{name}": f"self.{name} {problem}" for name, problem in saved.unsaved.items()}
 
 
-def saved_private_attributes(own: OwnState, shelf: Shelf, vocabulary: Vocabulary) -> dict[str, Any]:
+def saved_private_attributes(
+    own: OwnState, blob_store: BlobStore, vocabulary: Vocabulary
+) -> dict[str, Any]:
     """Those that steps have changed, with None in place of what the callable would rebuild."""
     if own.layout != record.LAYOUT:
-        return format1.SavedState(own, shelf, vocabulary).export()
-    stored = Record(own.graph, shelf)
+        return format1.SavedState(own, blob_store, vocabulary).export()
+    stored = Record(own.graph, blob_store)
     try:
         return Reader(stored.script, stored.buffer, {}, lambda root: True, vocabulary.main).export()
     except (ImportError, AttributeError) as error:

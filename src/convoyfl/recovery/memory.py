@@ -137,7 +137,7 @@ def allocate(data: Bytes, device: str | None) -> Region:
     return region
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """What a saved `Span` or `Buffer` becomes when it is read back."""
 
     region: Region

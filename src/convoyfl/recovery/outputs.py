@@ -14,12 +14,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from convoyfl.disk.files import files_under
 from convoyfl.errors import StorageError
 from convoyfl.recovery import rebuilding
 from convoyfl.recovery.kinds.base import Kind
 from convoyfl.recovery.kinds.files import flushed, lasting_path_of
 from convoyfl.recovery.shelter import Shelter
-from convoyfl.store.folder import files_under
 
 _CHANGED = (-1, -1)  # in place of a size and time, which no file then matches
 

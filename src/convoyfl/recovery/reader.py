@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec.nodes import FLOW_MODULE
+from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.recovery import memory
 from convoyfl.recovery.first_build import Area, Node
 from convoyfl.recovery.kinds import code, containers
@@ -152,7 +152,7 @@ class Reader:
         number, offset, size = self._script.places[part[1]]
         region = self._region(number)
         is_there = region is not None and offset + size <= region.size
-        return memory.Place(region, offset, size) if region and is_there else _Missing
+        return memory.Location(region, offset, size) if region and is_there else _Missing
 
     def _region(self, number: int) -> memory.Region | None:
         if number not in self._regions:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from convoyfl.codec.blob_store import IN_MESSAGE, BlobStore
 from convoyfl.codec.buffers import Packer, unpack
-from convoyfl.codec.shelf import IN_MESSAGE, Shelf
-from convoyfl.messages import Packed
+from convoyfl.protocol.messages import Packed
 from convoyfl.recovery import constants
 from convoyfl.recovery.clock import Period
 from convoyfl.recovery.memory import Bytes
@@ -54,9 +54,9 @@ def pack(packer: Packer, origin: bytes, progress: Progress, script: Script) -> P
 class Record:
     """Reads what `pack` made."""
 
-    def __init__(self, graph: Packed, shelf: Shelf) -> None:
+    def __init__(self, graph: Packed, blob_store: BlobStore) -> None:
         self.buffer: Callable[[int], Bytes]
-        (self._origin, progress, script), self.buffer = unpack(graph, shelf)
+        (self._origin, progress, script), self.buffer = unpack(graph, blob_store)
         self.progress = Progress(**pickle.loads(progress))
         self.script = Script(*pickle.loads(script))
 

@@ -13,9 +13,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from convoyfl.disk.files import files_under, sync
 from convoyfl.errors import StorageError
 from convoyfl.recovery.kinds.files import path_of
-from convoyfl.store.folder import files_under, sync
 
 _SQLITE = b"SQLite format 3\0"
 _SQLITE_OWN = ("-wal", "-shm", "-journal")

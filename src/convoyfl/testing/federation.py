@@ -13,16 +13,16 @@ from typing import Any
 import cloudpickle
 import yaml
 
+from convoyfl.bundle.loading import refuse_during_import
+from convoyfl.client.calls import in_background
+from convoyfl.client.federated import FederatedRuntime
 from convoyfl.director.members import Home
+from convoyfl.disk.files import make_private, write_private
 from convoyfl.errors import AGGREGATOR, ExperimentFailed
+from convoyfl.flow.options import type_names
 from convoyfl.flow.participants import Aggregator, Collaborator, Participant
-from convoyfl.loading import refuse_during_import
-from convoyfl.runtime.client import in_background
-from convoyfl.runtime.federated import FederatedRuntime
-from convoyfl.runtime.options import type_names
-from convoyfl.settings import ConfigFile, EnvoySettings
-from convoyfl.store.folder import make_private, write_private
-from convoyfl.testing.nodes import EnvoyNode, Node
+from convoyfl.node.settings import ConfigFile, EnvoySettings
+from convoyfl.testing.processes import EnvoyNode, Node
 from convoyfl.testing.relay import Relay
 from convoyfl.text import check_name
 from convoyfl.transport.enrolment import join

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from convoyfl.errors import AGGREGATOR, ExperimentFailed
+from convoyfl.flow.handle import Run
 from convoyfl.flow.participants import Aggregator, Collaborator
+from convoyfl.flow.policy import Policy
 from convoyfl.flow.spec import FLSpec
-from convoyfl.policy import Policy
 from convoyfl.recovery.comparison import first_difference
-from convoyfl.runtime.handle import Run
 from convoyfl.testing.federation import Federation
 
 

@@ -8,9 +8,9 @@ import grpc
 import msgspec
 
 from convoyfl import limits
-from convoyfl import messages as m
-from convoyfl import reports as r
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, UnknownRun, Unreachable
+from convoyfl.protocol import messages as m
+from convoyfl.protocol import reports as r
 
 SERVICE = "convoyfl.Director"
 SITE, USER, INVITED = ("envoy",), ("user", "admin"), ("invited",)
@@ -89,7 +89,7 @@ def _call(name: str, roles: tuple[str, ...], request: Any, reply: Any) -> Call:
 
 GET_TASKS = _call("get_tasks", SITE, m.Heartbeat, m.Orders)
 SEND_TASK_RESULTS = _call("send_task_results", SITE, m.TaskResult | m.Output, m.Empty)
-GET_EXPERIMENT = _call("get_experiment", SITE, m.Invitation, m.Experiment)
+GET_EXPERIMENT = _call("get_experiment", SITE, m.Assignment, m.Experiment)
 GET_TIME = _call("get_time", SITE, m.Empty, m.Clock)
 GET_BLOBS = _call("get_blobs", SITE, m.Fetch, m.Empty)
 PUT_BLOBS = _call("put_blobs", SITE + USER, m.Offer, m.Wanted)

@@ -14,9 +14,9 @@ import msgspec
 from grpc import aio
 
 from convoyfl import limits
+from convoyfl.disk.files import write_private
 from convoyfl.errors import ConvoyError, Unreachable
-from convoyfl.messages import Certificate, encode
-from convoyfl.store.folder import write_private
+from convoyfl.protocol.messages import Certificate, encode
 from convoyfl.text import duration, printable
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.calls import Call

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import msgspec
 
+from convoyfl.disk.files import make_private, write_private
 from convoyfl.errors import ConvoyError
-from convoyfl.messages import Certificate
-from convoyfl.store.folder import make_private, write_private
+from convoyfl.protocol.messages import Certificate
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.connection import persist
 from convoyfl.transport.identity import (

@@ -11,14 +11,14 @@ from itertools import islice
 from pathlib import Path
 
 from convoyfl import limits
-from convoyfl.disk import damaged_state
+from convoyfl.disk.blobs import BlobFolder, storage_errors
+from convoyfl.disk.faults import damaged_state
+from convoyfl.disk.spares import Spares
 from convoyfl.errors import StorageError, Unreachable
-from convoyfl.messages import Blob, Offer, Wanted, new_hash
-from convoyfl.spares import Spares
-from convoyfl.store.blobs import BlobFolder, storage_errors
+from convoyfl.linux.writeback import start_writeback
+from convoyfl.protocol.messages import Blob, Offer, Wanted, new_hash
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
-from convoyfl.writeback import start_writeback
 
 CHUNK = limits.MIB
 _BATCH_BYTES = 8 * CHUNK  # written in one trip to a thread, which costs more than a chunk does

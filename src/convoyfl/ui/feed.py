@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from convoyfl.messages import Empty
-from convoyfl.reports import FederationInfo, Progress, RunInfo, RunQuery
-from convoyfl.runtime.client import SILENCE, Client
+from convoyfl.client.calls import SILENCE, Client
+from convoyfl.protocol.messages import Empty
+from convoyfl.protocol.reports import FederationInfo, Progress, RunInfo, RunQuery
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
 from convoyfl.ui.history import KINDS, History

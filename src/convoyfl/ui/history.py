@@ -8,8 +8,8 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from convoyfl.errors import AGGREGATOR, Failure
-from convoyfl.messages import ENDED
-from convoyfl.reports import Event
+from convoyfl.protocol.messages import ENDED
+from convoyfl.protocol.reports import Event
 from convoyfl.text import bounded, without_colours
 
 KINDS = [

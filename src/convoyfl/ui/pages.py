@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from convoyfl import text
-from convoyfl.reports import FederationInfo, RunInfo
+from convoyfl.protocol.reports import FederationInfo, RunInfo
 from convoyfl.ui.charts import chart
 from convoyfl.ui.history import History
 from convoyfl.ui.timeline import Timeline, slowest_first

@@ -12,10 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
+from convoyfl.client.calls import Client
 from convoyfl.errors import ConvoyError, UnknownRun, Unreachable
-from convoyfl.messages import Resumption
-from convoyfl.reports import RunQuery
-from convoyfl.runtime.client import Client
+from convoyfl.protocol.messages import Resumption
+from convoyfl.protocol.reports import RunQuery
 from convoyfl.transport import calls
 from convoyfl.ui import pages
 from convoyfl.ui.feed import Feed

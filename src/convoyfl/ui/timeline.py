@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from convoyfl.reports import RunInfo
+from convoyfl.protocol.reports import RunInfo
 from convoyfl.ui.history import History, SiteRecord, Split
 
 COLUMNS = 40

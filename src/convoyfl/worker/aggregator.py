@@ -13,7 +13,7 @@ from convoyfl.flow.joins.reading import Attendance
 from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
 from convoyfl.flow.spec import blank
 from convoyfl.flow.transitions import filtered_out, is_public
-from convoyfl.jobs import (
+from convoyfl.protocol.jobs import (
     Advance,
     Cursor,
     Failed,
@@ -23,7 +23,7 @@ from convoyfl.jobs import (
     StepDone,
     site_folder,
 )
-from convoyfl.messages import Packed
+from convoyfl.protocol.messages import Packed
 from convoyfl.text import bounded, listing, nearest
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import BadInput
@@ -36,7 +36,7 @@ class AggregatorRole(Role):
         self._side = AggregatorSide(self._flow, self._own.private, pulse.enter)
         self._side.hidden = self._own.hidden
         self._checkpoint_guard = Guard([], setup.experiment.bundle.main)
-        self._folder_of = functools.cache(functools.partial(site_folder, self._shelf.folder))
+        self._folder_of = functools.cache(functools.partial(site_folder, self._blob_store.folder))
         self._is_positional = functools.cache(
             lambda step: verdict.leads_to_positional_join(self._class, step)
         )
@@ -58,9 +58,9 @@ class AggregatorRole(Role):
                     text = bounded(self._setup.experiment.bundle.with_cells(reason))
                     return Failed("exception", step, text, needs_absent_sites=True)
                 states = [(each.state, self._folder_of(each.site)) for each in job.inputs]
-                with self._shelf.checking_ahead(states):
+                with self._blob_store.checking_ahead(states):
                     inputs = Inputs(map(self._input, job.inputs), job.absent)
-            self._shelf.settle()
+            self._blob_store.settle()
             cursor, sites = side.step(step, inputs)
             del inputs
         self._pulse.finish()
@@ -89,7 +89,7 @@ class AggregatorRole(Role):
         """One that later ones wholly replace is not loaded, since it may be what failed to."""
         merged: dict[str, Any] = {}
         for update in reversed(updates):
-            if not merged or not merged.keys() >= set(attribute_names(update, self._shelf)):
+            if not merged or not merged.keys() >= set(attribute_names(update, self._blob_store)):
                 merged = self._load(update) | merged
         return merged
 

@@ -7,12 +7,8 @@ from convoyfl.codec.decoder import load
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.flow.sides import SiteSide
 from convoyfl.flow.transitions import filtered_out
-from convoyfl.jobs import (
-    Setup,
-    TaskDone,
-    Work,
-)
-from convoyfl.messages import Task, encode, new_hash
+from convoyfl.protocol.jobs import Setup, TaskDone, Work
+from convoyfl.protocol.messages import Task, encode, new_hash
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.role import Role
 
@@ -44,12 +40,12 @@ class CollaboratorRole(Role):
         """Lay the task's attributes over the site's. Returns the task's fingerprint."""
         code = self._setup.experiment.site_code
         content = new_hash(encode((code, self._own.build, task.step, task.filter)))
-        sent = load(task.state, self._shelf, self._vocabulary, content=content)
+        sent = load(task.state, self._blob_store, self._vocabulary, content=content)
         self._own.require_whole(
             lambda name: name in sent or bool(filtered_out([name], task.filter))
         )
         if task.seed:
             vars(self._flow).update(self._load(task.seed))
         self._side.receive(sent, task.filter)
-        self._shelf.settle()
+        self._blob_store.settle()
         return content.hexdigest()

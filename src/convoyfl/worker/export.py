@@ -19,11 +19,11 @@ import msgspec
 
 from convoyfl.bundle.load import install, vocabulary_of
 from convoyfl.bundle.modules import ModuleFinder
-from convoyfl.codec.shelf import Shelf
+from convoyfl.codec.blob_store import BlobStore
+from convoyfl.disk.files import write_private
 from convoyfl.errors import StorageError
-from convoyfl.messages import Bundle, OwnState
+from convoyfl.protocol.messages import Bundle, OwnState
 from convoyfl.recovery.keeper import saved_private_attributes
-from convoyfl.store.folder import write_private
 
 
 def export(bundle: Bundle, own: OwnState, blobs: Path, out: Path) -> None:
@@ -31,7 +31,7 @@ def export(bundle: Bundle, own: OwnState, blobs: Path, out: Path) -> None:
         install(bundle, Path(folder))
         sys.path += [*own.import_path, os.getcwd()]
         attributes = saved_private_attributes(
-            own, Shelf(blobs, at_node=False), vocabulary_of(bundle)
+            own, BlobStore(blobs, at_node=False), vocabulary_of(bundle)
         )
         finder = ModuleFinder()
         for name, module in list(sys.modules.items()):

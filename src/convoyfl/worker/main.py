@@ -10,9 +10,10 @@ from contextlib import suppress
 
 import msgspec
 
-from convoyfl import jobs, limits, tuning
-from convoyfl.jobs import Job, Reply, Setup
-from convoyfl.messages import encode, heartbeat_period
+from convoyfl.linux import tuning
+from convoyfl.protocol import jobs
+from convoyfl.protocol.jobs import Job, Reply, Setup
+from convoyfl.protocol.messages import encode, heartbeat_period
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import failure_from
 from convoyfl.worker.role import Role
@@ -82,7 +83,6 @@ def _prepare_process(stack_descriptor: int) -> None:
     # A core file would put private data wherever the system keeps those.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     tuning.allow_many_files()
-    tuning.keep_freed_memory(256 * limits.MIB)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)

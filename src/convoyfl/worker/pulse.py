@@ -6,7 +6,7 @@ import os
 import threading
 import time
 
-from convoyfl import jobs
+from convoyfl.protocol import jobs
 
 
 class Pulse:

@@ -7,18 +7,19 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.codec.guard import UnknownType
-from convoyfl.codec.nodes import FLOW_MODULE
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.walk import has_base
 from convoyfl.errors import ConvoyError, Kind, StorageError
-from convoyfl.jobs import Failed, Setup
-from convoyfl.messages import Bundle
+from convoyfl.protocol.jobs import Failed, Setup
+from convoyfl.protocol.messages import Bundle
 from convoyfl.text import bounded, printable
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _OUR_LOOP = tuple(
-    f"{_PACKAGE}/{part}" for part in ("worker", "flow", "bundle", "codec", "recovery", "loading")
+    f"{_PACKAGE}/{part}"
+    for part in ("worker", "flow", "bundle", "codec", "recovery", "aggregation")
 )
 _LONGEST_CHAIN = 30
 _ONLY_SOURCE_TRAVELS = (

@@ -8,14 +8,14 @@ from typing import Any
 
 from convoyfl import limits
 from convoyfl.bundle.load import differing_numbers, install, vocabulary_of
+from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
-from convoyfl.codec.shelf import Shelf
 from convoyfl.errors import AGGREGATOR
 from convoyfl.flow.spec import FLSpec, RuntimeView, blank
-from convoyfl.jobs import FIRST_FILES, Ready, Reply, Setup
-from convoyfl.messages import OwnState, Packed
+from convoyfl.protocol.jobs import FIRST_FILES, Ready, Reply, Setup
+from convoyfl.protocol.messages import OwnState, Packed
 from convoyfl.recovery.keeper import OwnStateKeeper, Terms
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import source_words, without_quoted
@@ -29,11 +29,13 @@ class Role(ABC):
         experiment, bundle = setup.experiment, setup.experiment.bundle
         self._setup = setup
         self._pulse = pulse
-        self._shelf = Shelf(Path(setup.blobs), copy_up_to=_SITE_COPIES if setup.site else 0)
+        self._blob_store = BlobStore(
+            Path(setup.blobs), copy_up_to=_SITE_COPIES if setup.site else 0
+        )
         self._vocabulary = vocabulary_of(bundle)
         self._runtime = RuntimeView(experiment.sites)
         self._guard = Guard([setup.site_rule, experiment.type_rule], bundle.main)
-        self._own = OwnStateKeeper(self._import, self._shelf, self._vocabulary, _terms(setup))
+        self._own = OwnStateKeeper(self._import, self._blob_store, self._vocabulary, _terms(setup))
         self._flow: FLSpec = self._own.flow
         self._class = type(self._flow)
         self._told_unsaved: set[str] = set()
@@ -74,10 +76,10 @@ class Role(ABC):
             yield f"A restart of {node} would fail just now: {shown}"
 
     def _load(self, packed: Packed, first: Path | None = None) -> dict[str, Any]:
-        return load(packed, self._shelf, self._vocabulary, first)
+        return load(packed, self._blob_store, self._vocabulary, first)
 
     def _pack(self, values: dict[str, Any], guard: Guard) -> Packed:
-        return pack(values, self._shelf, self._vocabulary, guard)
+        return pack(values, self._blob_store, self._vocabulary, guard)
 
 
 def _terms(setup: Setup) -> Terms:

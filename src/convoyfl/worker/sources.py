@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from convoyfl.codec.nodes import FLOW_MODULE, SCRIPT_MODULE
+from convoyfl.codec.grammar import FLOW_MODULE, SCRIPT_MODULE
 from convoyfl.errors import FlowError
 from convoyfl.flow.participants import Participant
-from convoyfl.jobs import PrivateSource
-from convoyfl.messages import Bundle
+from convoyfl.protocol.jobs import PrivateSource
+from convoyfl.protocol.messages import Bundle
 
 
 def participant_from(source: PrivateSource, name: str, bundle: Bundle) -> Participant:

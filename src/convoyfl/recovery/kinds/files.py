@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from convoyfl import limits
-from convoyfl.messages import new_hash
+from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds.base import Kind, Unsavable, cannot_be_saved
 
 HASHED_UP_TO = 1024 * limits.MIB  # a larger file of data is known by its size and time instead

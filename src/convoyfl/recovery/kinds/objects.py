@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convoyfl.codec.walk import has_base, per_type, slots_of
-from convoyfl.messages import new_hash
+from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds import containers, generators
 from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, Label, cannot_be_saved
 from convoyfl.recovery.memory import Buffer, Region, Span

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from convoyfl.messages import new_hash
+from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds.base import (
     Kind,
     Unsavable,

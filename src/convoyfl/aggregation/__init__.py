@@ -1,0 +1,1 @@
+"""Combining the sites' values into one."""

@@ -1,0 +1,1 @@
+"""The Director's decisions. Start with `scheduler`, then `run`, then `rounds`."""

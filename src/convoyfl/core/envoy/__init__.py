@@ -1,0 +1,1 @@
+"""An Envoy's decisions. Start with `site`."""

@@ -1,0 +1,52 @@
+"""The runtimes' keyword arguments, checked and turned into plain data."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from convoyfl.codec.vocabulary import dotted
+from convoyfl.flow.policy import CutoffTimePolicy, PercentagePolicy, Policy
+from convoyfl.protocol.messages import TypeRule
+from convoyfl.protocol.rules import Rules
+from convoyfl.text import check_type_rule
+
+Types = Iterable[str | type] | None
+
+
+def type_names(keyword: str, given: Any) -> list[str] | None:
+    if given is None:
+        return None
+    items = [given] if isinstance(given, str | type) else list(given)
+    if not all(isinstance(item, str) or hasattr(item, "__qualname__") for item in items):
+        raise ValueError(f"{keyword} takes classes or their dotted names, not {given!r}.")
+    return [item if isinstance(item, str) else dotted(item) for item in items]
+
+
+def type_rule(allowed: Types, prohibited: Types) -> TypeRule | None:
+    lists = (
+        type_names("allowed_data_types", allowed),
+        type_names("prohibited_data_types", prohibited),
+    )
+    check_type_rule(*lists)
+    return TypeRule("the runtime", *lists) if lists[0] is not None or lists[1] else None
+
+
+def rules_of(policy: Policy, main: str) -> Rules:
+    """`main` is what nodes call the user's `__main__`."""
+    stragglers = policy.stragglers
+    cutoff = stragglers if isinstance(stragglers, CutoffTimePolicy) else None
+    share = stragglers if isinstance(stragglers, PercentagePolicy) else None
+    return Rules(
+        stop_on_error=policy.on_collaborator_error == "stop",
+        min_collaborators=policy.min_collaborators,
+        minimum_reporting=getattr(stragglers, "minimum_reporting", None),
+        cutoff=cutoff.straggler_cutoff_time if cutoff else None,
+        fraction=share.percent_collaborators_needed if share else None,
+        retries=policy.retries,
+        retry_on=[dotted(kind).replace("__main__.", f"{main}.", 1) for kind in policy.retry_on],
+        max_failures=policy.max_failures,
+        lost_after=policy.lost_after,
+        start_timeout=policy.start_timeout,
+        quorum_timeout=policy.quorum_timeout,
+        stall_timeout=policy.stall_timeout,
+        step_timeout=policy.step_timeout,
+    )

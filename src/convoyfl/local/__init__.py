@@ -1,0 +1,1 @@
+"""`LocalRuntime`: a simulated federation, in the user's process or on Ray."""

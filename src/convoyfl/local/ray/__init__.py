@@ -1,0 +1,1 @@
+"""`LocalRuntime(backend="ray")`: the simulated sites run in Ray actors."""

@@ -1,0 +1,186 @@
+"""One run's sites on Ray, as the user's process sees them: one call to each actor each round."""
+
+import hashlib
+import operator
+import pickle
+import random
+import secrets
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import ray
+
+from convoyfl.codec import generators
+from convoyfl.errors import ConvoyError
+from convoyfl.flow.participants import Collaborator
+from convoyfl.local.ray.actor import Raised, Seeds
+from convoyfl.local.ray.code import Courier, Lesson
+from convoyfl.local.ray.parcels import Parcel, name_the_unpicklable
+from convoyfl.local.ray.pool import Actor, Pool
+from convoyfl.local.sites import Report, SiteRecipe
+from convoyfl.protocol.jobs import Cursor
+from convoyfl.text import listing
+
+_START_SECONDS = 120
+_GRACE_SECONDS = 0.5  # for sites that are still at work when the run ends
+_SLICE_SECONDS = 0.2  # `stop` can interrupt this thread only between waits
+
+
+class SiteTraceback(Exception):
+    """Shows, as the cause of a site's exception, where in the actor it was raised."""
+
+
+class RaySites:
+    def __init__(
+        self, pool: Pool, recipe: SiteRecipe, participants: Iterable[Collaborator]
+    ) -> None:
+        self.running: tuple[str, str | None] | None = None
+        self._id = secrets.token_hex(8)
+        self._recipe = recipe
+        self._participants = {each.name: each for each in participants}
+        self._classes = pool.taught.classes
+        self._actors = pool.actors()
+        self._actor_of = {site: actor for actor in self._actors for site in actor.share.sites}
+        self._courier = Courier(recipe.flow_class, pool.taught)
+        self._lessons_sent = dict.fromkeys(self._actors, 0)
+        self._pending: dict[Any, tuple[Actor, list[str]]] = {}
+
+    def start(self) -> None:
+        entropy = _generator_digests()
+        data = {name: self._new_data(name) for name in self._participants}
+        setups = {}
+        for actor in self._actors:
+            names = actor.share.sites
+            callables = {n: self._participants[n].private_attributes_callable for n in names}
+            parcels = {name: data[name] for name in names if data[name]}
+            setups[actor] = self._courier.wrap((self._recipe, callables, parcels))
+        self._await_actors()
+        for actor, setup in setups.items():
+            seeds = {name: _seeds(entropy, name) for name in actor.share.sites}
+            call = actor.host.begin.remote(self._id, self._lessons(actor), seeds, setup)
+            self._pending[call] = actor, list(seeds)
+        list(self._results(list(self._participants)))
+        for name, participant in self._participants.items():
+            self._actor_of[name].holds[name] = _sources(participant)
+
+    def run_round(self, cursor: Cursor, names: list[str], sent: dict[str, Any]) -> list[Report]:
+        broadcast = ray.put(self._wrap(sent, sent))
+        shares: dict[Actor, list[str]] = {}
+        for name in names:
+            shares.setdefault(self._actor_of[name], []).append(name)
+        for actor, share in shares.items():
+            lessons = self._lessons(actor)
+            call = actor.host.run_round.remote(self._id, lessons, cursor, share, broadcast)
+            self._pending[call] = actor, share
+        reports = {
+            site: Report(site, join, parcel.open(self._classes), metrics, output)
+            for site, join, parcel, metrics, output in self._results(names)
+        }
+        return [reports[name] for name in names]
+
+    def close(self) -> None:
+        if self._pending:
+            calls = list(self._pending)
+            for call in ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS)[1]:
+                self._pending[call][0].kill()
+        for actor in self._actors:
+            if actor.is_alive:
+                actor.host.finish.remote(self._id)
+        self._pending, self._actors, self._actor_of, self._lessons_sent = {}, [], {}, {}
+        _advance_generators()
+
+    def _new_data(self, name: str) -> Parcel | None:
+        """A site's dict and keywords, unless its actor has them, with what steps did to them."""
+        participant, held = self._participants[name], self._actor_of[name].holds.get(name, [])
+        sources = _sources(participant)
+        if len(held) == len(sources) and all(map(operator.is_, held, sources)):
+            return None
+        data = participant.private_attributes, participant.kwargs
+        return self._wrap(data, {**data[0], **data[1]})
+
+    def _wrap(self, value: Any, attributes: dict[str, Any]) -> Parcel:
+        try:
+            return self._courier.wrap(value)
+        except Exception:
+            name_the_unpicklable(attributes, self._courier.numbers)
+            raise
+
+    def _lessons(self, actor: Actor) -> list[Lesson]:
+        lessons = self._courier.lessons[self._lessons_sent[actor] :]
+        self._lessons_sent[actor] += len(lessons)
+        return lessons
+
+    def _await_actors(self) -> None:
+        calls = {actor.host.ready.remote(): actor for actor in self._actors if not actor.holds}
+        waiting, deadline = list(calls), time.monotonic() + _START_SECONDS
+        while waiting:
+            waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_SLICE_SECONDS)[1]
+            if waiting and time.monotonic() > deadline:
+                share = calls[waiting[0]].share
+                raise ConvoyError(
+                    f"Ray has found no room for the actor of {listing(share.sites)}, which needs "
+                    f"{share.needs}. If another LocalRuntime holds that, call its close()."
+                )
+
+    def _results(self, order: list[str]) -> Iterator[Any]:
+        """Raises for the first site in `order` that fails, as one process would."""
+        first: Raised | None = None
+        while self._pending:
+            if first and all(
+                order.index(names[0]) > order.index(first.site)
+                for _, names in self._pending.values()
+            ):
+                break
+            for call in ray.wait(list(self._pending), timeout=_SLICE_SECONDS)[0]:
+                for result in self._fetch(call):
+                    if not isinstance(result, Raised):
+                        yield result
+                    elif not first or order.index(result.site) < order.index(first.site):
+                        first = result
+        if first:
+            self.running = first.site, first.step
+            text = "".join(first.traceback.open(self._classes).format()).rstrip()
+            cause = SiteTraceback(f"at the site {first.site}\n{text}")
+            raise first.error.open(self._classes) from cause
+
+    def _fetch(self, call: Any) -> Any:
+        actor, names = self._pending.pop(call)
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayActorError as error:
+            actor.is_alive, self.running = False, (names[0], None)
+            raise ConvoyError(
+                f"The Ray actor that ran {listing(names)} died, perhaps for lack of memory. The "
+                "next run starts a new one."
+            ) from error
+
+
+def _sources(participant: Collaborator) -> list[Any]:
+    mappings = participant.private_attributes, participant.kwargs
+    return [*mappings, *(part for each in mappings for item in each.items() for part in item)]
+
+
+def _generator_digests() -> list[bytes]:
+    """Sites are seeded from the user's generators, so a script that seeds those repeats itself."""
+    np.random.get_state()
+    states = generators.capture()
+    parts = states["python"], states["numpy"], states.get("torch", states["python"])
+    return [hashlib.sha256(pickle.dumps(part)).digest() for part in parts]
+
+
+def _seeds(digests: list[bytes], site: str) -> Seeds:
+    python, numpy, torch = (
+        int.from_bytes(hashlib.sha256(digest + site.encode()).digest()[:4]) for digest in digests
+    )
+    return python, numpy, torch
+
+
+def _advance_generators() -> None:
+    """Or the next run would repeat this one. Not sooner, to leave the aggregator's draws alone."""
+    random.random()
+    np.random.random()
+    if torch := sys.modules.get("torch"):
+        torch.rand(1, device="cpu")

@@ -1,0 +1,252 @@
+"""A run in the user's own process."""
+
+import ctypes
+import itertools
+import math
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+from convoyfl.codec.guard import Guard
+from convoyfl.codec.refusal import Refused
+from convoyfl.errors import AGGREGATOR, ExperimentStopped, Failure, Kind
+from convoyfl.flow.handle import Run, new_run_id
+from convoyfl.flow.participants import Aggregator
+from convoyfl.flow.recording import recording
+from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
+from convoyfl.flow.spec import FLSpec, blank, is_latest_run
+from convoyfl.local.sites import Report, Sites, enforce
+from convoyfl.local.snapshots import Snapshot, Snapshots
+from convoyfl.protocol.jobs import Cursor
+from convoyfl.protocol.messages import ENDED, Metric, Status, TypeRule
+from convoyfl.protocol.reports import Event, RunInfo, metrics_data
+
+
+class _Stop(BaseException):
+    pass
+
+
+class LocalRun(Run):
+    """A blocking run works on the user's flow object, and a background run on a copy of it."""
+
+    def __init__(
+        self,
+        flow: FLSpec,
+        aggregator: Aggregator,
+        make_sites: Callable[[], Sites],
+        type_rule: TypeRule | None,
+        blocking: bool,
+    ) -> None:
+        super().__init__(new_run_id())
+        self._flow = flow
+        self._attributes = vars(flow) if blocking else {}
+        self._runtime = flow.runtime
+        self._aggregator = aggregator
+        self._make_sites = make_sites
+        self._guard = Guard([type_rule], type(flow).__module__)
+        self._leak_guard = Guard([], type(flow).__module__)
+        self._blocking = blocking
+        self._keeps_steps = flow.checkpoint
+        self._submitted = time.time()
+        self._status: Status = "running"
+        self._joined = 0
+        self._step: str | None = None
+        self._sites: Sites | None = None
+        self._error: BaseException | None = None
+        self._events: list[Event] = []
+        self._steps: dict[int, Snapshot] = {}
+        # Entered directly: `stop` could interrupt a Condition's `__enter__` with the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._thread = threading.current_thread()
+        self._applied = blocking
+        self._snapshots = (
+            Snapshots(type(flow).__module__) if flow.checkpoint or not blocking else None
+        )
+        self._last = self._snapshots.take(vars(flow)) if self._snapshots and not blocking else None
+
+    def start(self) -> None:
+        if self._last is None:
+            self._execute(self._flow)
+            self._attributes = dict(self._attributes)  # the flow's next run is not this one's
+            self.wait()
+        else:
+            copy = blank(type(self._flow), self._runtime, self._last.load())
+            self._thread = threading.Thread(target=self._execute, args=(copy,), daemon=True)
+            self._thread.start()
+
+    def info(self) -> RunInfo:
+        failure = next((event.failure for event in self._events[-2:] if event.failure), None)
+        name, sites = type(self._flow).__name__, self._runtime.collaborators
+        return RunInfo(
+            self.id, name, "", self._status, 1, self._joined, sites, self._submitted, failure
+        )
+
+    def _history(self, kinds: list[str] | None) -> list[Event]:
+        return [event for event in self._events.copy() if kinds is None or event.kind in kinds]
+
+    def events(self) -> Iterator[Event]:
+        for number in itertools.count():
+            with self._lock:
+                while number == len(self._events):
+                    if self._status in ENDED:
+                        return
+                    self._changed.wait()
+            yield self._events[number]
+
+    def state(self) -> dict[str, Any]:
+        with self._lock:
+            return self._last.load() if self._last else dict(self._attributes)
+
+    def skip(self, site: str) -> None:
+        raise ValueError("LocalRuntime has no stragglers to skip: every selected site runs.")
+
+    def stop(self) -> None:
+        with self._lock:
+            running = self._status not in ENDED
+            if running:
+                self._end("stopped")
+                # Takes effect at the thread's next Python instruction. A thread cannot be killed.
+                ident, stop = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Stop)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, stop)
+        if running and not self._blocking:
+            self._thread.join(1)
+        if running or is_latest_run(self._flow, self):
+            self._apply()
+
+    def _wait(self, timeout: float | None, given_up: threading.Event) -> None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        with self._lock:
+            while self._status not in ENDED:
+                if given_up.is_set():
+                    return
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"Run {self.id} has not ended, and goes on.")
+                self._changed.wait(min(deadline - time.monotonic(), 0.2))
+        self._apply()
+        if self._error:
+            raise self._error
+        if self._status == "stopped":
+            raise ExperimentStopped(self.id)
+
+    def _step_state(self, event: Event) -> dict[str, Any]:
+        return self._steps[event.number].load()
+
+    def _apply(self) -> None:
+        with self._lock:
+            if not self._applied:
+                state, self._applied = self.state(), True
+                vars(self._flow).clear()
+                vars(self._flow).update(state)
+
+    def _execute(self, flow: FLSpec) -> None:
+        try:
+            try:
+                self._record("started")
+                self._sites = self._make_sites()
+                with closing(self._sites) as sites:
+                    sites.start()
+                    self._run_steps(
+                        AggregatorSide(flow, self._aggregator.load_private_attributes()), sites
+                    )
+                self._end("completed")
+            except _Stop:
+                raise
+            except BaseException as error:
+                self._fail(error)
+        except _Stop:
+            pass
+
+    def _run_steps(self, side: AggregatorSide, sites: Sites) -> None:
+        step: str | None = "start"
+        reports: list[Report] = []
+        while step and self._status not in ENDED:
+            self._step = step
+            items = (
+                blank(type(side.flow), self._runtime, r.attributes | {"input": r.site})
+                for r in reports
+            )
+            with recording(self._keeps_steps) as output:
+                cursor, names = side.step(step, Inputs(items) if reports else None)
+            enforce(self._leak_guard, side.private, side.public())
+            if reports:
+                self._joined += 1
+                self._record("round_joined", reported={r.site: () for r in reports}, absent={})
+            self._record_step(AGGREGATOR, step, vars(side.flow), side.take_metrics(), output())
+            step, reports = cursor.step, []
+            if names:
+                reports = self._fan_out(side, sites, cursor, names)
+                step = agreed_join({each.site: each.join for each in reports})
+
+    def _fan_out(
+        self, side: AggregatorSide, sites: Sites, cursor: Cursor, names: list[str]
+    ) -> list[Report]:
+        sent = side.broadcast(cursor)
+        enforce(self._guard, {}, sent)
+        reports = sites.run_round(cursor, names, sent)
+        for each in reports:
+            self._record_step(
+                each.site, cursor.step or "", each.attributes, each.metrics, each.output
+            )
+        return reports
+
+    def _record_step(
+        self, origin: str, step: str, attributes: dict[str, Any], metrics: list[Metric], output: str
+    ) -> None:
+        round_ = self._joined + (origin != AGGREGATOR)
+        if metrics:
+            self._record("metrics", "", origin, round_, **metrics_data(metrics))
+        is_last_known = origin == AGGREGATOR and not self._blocking
+        if self._snapshots is None or not (is_last_known or self._keeps_steps):
+            return
+        snapshot = self._snapshots.take(attributes)
+        with self._lock:
+            if self._status in ENDED:
+                return
+            if is_last_known:
+                self._last = snapshot
+            if not self._keeps_steps:
+                self._snapshots.keep_only(snapshot)
+                return
+            if output:
+                self._record("output", output.removesuffix("\n"), origin, round_)
+            self._steps[self._record("step", step, origin, round_)] = snapshot
+
+    def _fail(self, error: BaseException) -> None:
+        origin, step = (self._sites and self._sites.running) or (AGGREGATOR, self._step)
+        kind: Kind = "policy" if isinstance(error, Refused) else "exception"
+        text = "".join(traceback.format_exception(error))
+        with self._lock:
+            if self._status in ENDED:
+                return
+            self._error = error
+            if not isinstance(error, KeyboardInterrupt):
+                failure = Failure(origin, kind, step, self._joined + (origin != AGGREGATOR), text)
+                self._record("failure", "", origin, failure.round, failure)
+            self._end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
+
+    def _end(self, status: Status) -> None:
+        with self._lock:
+            if self._status not in ENDED:
+                self._record(status)
+                self._status = status
+
+    def _record(
+        self,
+        kind: str,
+        text: str = "",
+        site: str | None = None,
+        round_: int = 0,
+        failure: Failure | None = None,
+        **data: Any,
+    ) -> int:
+        with self._lock:
+            number = len(self._events) + 1
+            self._events.append(
+                Event(kind, round_ or self._joined, text, site, failure, data, number, time.time())
+            )
+            self._changed.notify_all()
+            return number

@@ -1,0 +1,1 @@
+"""What the Director and the Envoys have in common: settings, a journal, supervision, monitoring."""

@@ -1,0 +1,223 @@
+"""The YAML files of the Director and the Envoys, which have OpenFL's layout."""
+
+import logging
+import os
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from convoyfl.errors import ConvoyError
+from convoyfl.protocol.jobs import PrivateSource
+from convoyfl.protocol.messages import TypeRule
+from convoyfl.protocol.rules import Seconds
+from convoyfl.text import check_type_rule, nearest
+
+log = logging.getLogger("convoyfl")
+
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+_PRIVATE_KEYS = ("private_attributes", "callable_func", "pickled")
+_TLS_KEYS = ("root_certificate", "private_key", "certificate")
+_TOP_KEYS = ("settings", "params", "aggregator", *_TLS_KEYS)
+# Emptied by hand, these would admit everything.
+_NEVER_EMPTY = {
+    "users": "Write [] for none",
+    "allowed_data_types": "Write [] for none",
+    "approval": "Write auto or manual",
+}
+
+
+class NodeSettings(Struct, frozen=True, kw_only=True):
+    monitoring_port: Port | None = None
+    monitoring_host: str = "127.0.0.1"
+    log_format: Literal["text", "json"] = "text"
+
+
+class DirectorSettings(NodeSettings, frozen=True):
+    listen_host: str | None = None
+    listen_port: Port | None = None
+    envoy_health_check_period: Seconds = 15.0
+    install_requirements: bool = False
+    users: list[str] | None = None
+
+
+class EnvoySettings(NodeSettings, frozen=True):
+    director_host: str | None = None
+    director_port: Port | None = None
+    error_detail: Literal["safe", "full"] = "safe"
+    share_output: bool = False
+    allowed_data_types: list[str] | None = None
+    prohibited_data_types: list[str] | None = None
+    users: list[str] | None = None
+    approval: Literal["auto", "manual"] = "auto"
+    install_requirements: bool = False
+
+    def __post_init__(self) -> None:
+        check_type_rule(self.allowed_data_types, self.prohibited_data_types)
+
+    def type_rule(self, site: str) -> TypeRule | None:
+        if self.allowed_data_types is None and not self.prohibited_data_types:
+            return None
+        return TypeRule(f"site {site}", self.allowed_data_types, self.prohibited_data_types)
+
+
+S = TypeVar("S", DirectorSettings, EnvoySettings)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        # YAML would let a second `settings:` silently replace the first, and its rules with it.
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for index, key in enumerate(keys):
+            if key in keys[:index]:
+                raise yaml.MarkedYAMLError(None, None, f"{key!r} is given twice", node.start_mark)
+        return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except ValueError as error:  # such as a date that does not exist
+            problem = f"{error}. If this is text, put it in quotes"
+            raise yaml.MarkedYAMLError(None, None, problem, node.start_mark) from None
+
+
+# Helm writes 0.00001 as 1e-05, which YAML 1.1 would read as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?\d+e[-+]\d+\Z"), list("-0123456789")
+)
+
+
+class ConfigFile:
+    """One node's configuration. Without a path it is empty, and the defaults hold."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        try:
+            content = yaml.load(path.read_bytes(), _Loader) if path else None
+        except OSError as error:
+            raise ConvoyError(f"{path} cannot be read: {error.strerror}.") from None
+        except yaml.YAMLError as error:
+            raise ConvoyError(f"{path} is not valid YAML: {error}") from None
+        self._content = self._mapping(content, "the file")
+
+    def settings(self, kind: type[S]) -> S:
+        """From `settings:` (or `params:`), then from variables such as CONVOY_SHARE_OUTPUT."""
+        given, fields = self._given(), kind.__struct_fields__
+        self._check_keys(given, fields, "under settings")
+        self._refuse_strays(fields)
+        found = {}
+        for field in msgspec.structs.fields(kind):
+            name, variable = field.name, f"CONVOY_{field.name.upper()}"
+            where, value = f"{self._path}: settings.{name}", given.get(name)
+            # An empty variable, as a template leaves it, must not cancel what the file says.
+            if os.environ.get(variable, "").strip():
+                where, value = variable, _from_environment(variable)
+            elif name not in given:
+                where = variable if variable in os.environ else ""
+            if value is not None:
+                found[name] = _converted(where, value, field.type)
+            elif where and name in _NEVER_EMPTY:
+                raise ConvoyError(f"{where} has no value. {_NEVER_EMPTY[name]}, or remove it.")
+        try:
+            return kind(**found)
+        except ValueError as error:
+            raise ConvoyError(f"{self._path or 'The environment'}: {error}") from None
+
+    def _refuse_strays(self, fields: tuple[str, ...]) -> None:
+        """A setting that is indented too little or too much would silently be off."""
+        cure = "belongs under `settings:`, one level deep. Indent with plain spaces."
+        for key, value in self._content.items():
+            if key in fields:
+                raise ConvoyError(f"{self._path}: {key} {cure}")
+            if not (isinstance(value, Mapping) and value.keys() & _PRIVATE_KEYS):
+                if key not in _TOP_KEYS and (hint := nearest(key.strip(), fields)):
+                    raise ConvoyError(f"{self._path}: unknown key {key!r}.{hint} That {cure}")
+                self._check_keys([key], _TOP_KEYS, "at the top")
+        given = self._given()
+        sections = {k: v for k, v in self._content.items() if k not in ("settings", "params")}
+        for key, section in (*sections.items(), *given.items()):
+            for name, value in _entries(section):
+                # One that is in force as well may stand there for an anchor's sake.
+                if name in fields and (name, value) not in given.items():
+                    raise ConvoyError(f"{self._path}: {name} under {key} {cure}")
+
+    def log_format(self) -> object:
+        """Read ahead of the other settings, as reading those may log."""
+        return os.environ.get("CONVOY_LOG_FORMAT") or self._given().get("log_format")
+
+    def tls_files(self) -> list[Path | None]:
+        """The root certificate, the private key and the certificate."""
+        paths = (self._content.get(key) for key in _TLS_KEYS)
+        return [Path(str(path)).expanduser() if path else None for path in paths]
+
+    def private_source(self, name: str) -> PrivateSource:
+        others = self._content.keys() - {name, "settings", "params", *_TLS_KEYS}
+        if name not in self._content and (hint := nearest(name, others)):
+            log.warning(f"{self._path} has no private attributes for {name!r}.{hint}")
+        section = self._mapping(self._content.get(name), name)
+        self._check_keys(section, _PRIVATE_KEYS, f"under {name}")
+        function = self._mapping(section.get("callable_func"), "callable_func")
+        self._check_keys(function, ("template", "settings"), "under callable_func")
+        mapping, template = section.get("private_attributes"), function.get("template")
+        for key, path, needed in (
+            ("private_attributes", mapping, mapping),
+            ("template", template, function),
+        ):
+            if needed and not (isinstance(path, str) and "." in path):
+                raise ConvoyError(
+                    f"{self._path}: {key} under {name} must be a dotted path such as "
+                    f"`site_data.load`, not {path!r}."
+                )
+        if mapping and template:
+            log.warning(
+                f"{self._path}: {name} has both forms of private attributes; using callable_func."
+            )
+        folders = [os.getcwd(), *([str(self._path.resolve().parent)] if self._path else [])]
+        arguments = self._mapping(function.get("settings"), "callable_func's settings")
+        return PrivateSource(folders, mapping, template, arguments, section.get("pickled"))
+
+    def _given(self) -> dict[str, Any]:
+        given = self._mapping(self._content.get("params"), "params")
+        return given | self._mapping(self._content.get("settings"), "settings")
+
+    def _mapping(self, value: object, where: str) -> dict[str, Any]:
+        if value is not None and not isinstance(value, Mapping):
+            raise ConvoyError(f"{self._path}: {where} must hold `key: value` lines, not {value!r}.")
+        return {str(key): item for key, item in (value or {}).items()}
+
+    def _check_keys(self, keys: Iterable[str], known: tuple[str, ...], where: str) -> None:
+        """A near miss is refused, since ignoring it could turn off a safeguard."""
+        for key in (key for key in keys if key not in known):
+            if hint := nearest(key, known):
+                raise ConvoyError(f"{self._path}: unknown key {key!r} {where}.{hint}")
+            log.warning(f"{self._path}: ignoring the unknown key {key!r} {where}.")
+
+
+def _entries(section: object) -> Iterator[tuple[Any, Any]]:
+    """Those of a section and of its subsections, but not a callable's arguments."""
+    if isinstance(section, Mapping):
+        yield from section.items()
+        for key in ("settings", "params", "callable_func"):
+            if isinstance(inner := section.get(key), Mapping):
+                yield from inner.items()
+
+
+def _from_environment(variable: str) -> object:
+    text = os.environ[variable]
+    try:
+        return text if variable.endswith("_HOST") else yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise ConvoyError(f"{variable} is not valid YAML: {error}") from None
+
+
+def _converted(where: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        choices = f". Write {' or '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
+        raise ConvoyError(f"{where}: {error}{choices}") from None

@@ -1,1 +1,0 @@
-"""What runs in the user's process: the two runtimes, and the handles of their runs."""

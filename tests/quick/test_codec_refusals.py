@@ -1,0 +1,197 @@
+"""What the codec refuses, so that no bytes can turn into code."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import functools
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from convoyfl.codec import grammar
+from convoyfl.codec.decoder import load
+from convoyfl.codec.encoder import pack
+from convoyfl.codec.refusal import Refused
+from convoyfl.errors import StorageError
+from convoyfl.protocol.messages import Blob, Packed, new_hash
+
+
+class Sneaky:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def touch(path):
+    pathlib.Path(path).touch()
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (
+            Sneaky(os.system, ("true",)),
+            "self.x is a test_codec_refusals.Sneaky that needs posix.system",
+        ),
+        (Sneaky(touch, ("marker",)), 'trusted_types=["test_codec_refusals.touch"]'),
+        (
+            {"tools": [1, subprocess.Popen]},
+            "self.x['tools'][1] is a builtins.type that needs subprocess.Popen",
+        ),
+        (argparse.Namespace(text=functools.partial(print)), "self.x.text is a functools.partial"),
+        (threading.Lock(), "self.x is a _thread.lock, which cannot be turned into data"),
+        (lambda: 1, "Define it with `def`"),
+        (functools.reduce(lambda inner, _: [inner], range(300), []), "nested more than 200 levels"),
+    ],
+    ids=range(7),
+)
+def test_anything_else_is_refused_at_the_sender(trip, value, words):
+    with pytest.raises(Refused, match=re.escape(words)):
+        trip(value)
+
+
+def test_the_line_that_a_refusal_gives_admits_the_type(trip):
+    from string import Template
+
+    with pytest.raises(Refused, match=r'add trusted_types=\["string.Template"\]'):
+        trip(Template("$a"))
+    assert trip(Template("$a"), ["string.Template"]).substitute(a=1) == "1"
+
+
+def forged(node, places=(), buffers=()):
+    skeleton = b"m" + msgspec.msgpack.encode([places, [["x"], [node]]])
+    return Packed(Blob(new_hash(skeleton).hexdigest(), len(skeleton), skeleton), list(buffers))
+
+
+def name(dotted):
+    return [grammar.NAME, *dotted.split(":")]
+
+
+def call(dotted, *arguments, tag=grammar.CALL, filling=()):
+    return [tag, name(dotted), arguments, None, *filling]
+
+
+class Logbook:
+    def __init__(self, path):
+        touch(path)
+
+
+def payloads(marker):
+    script = f"open({marker!r}, 'w')"
+    yield from (call(f"builtins:{each}", script) for each in ("eval", "exec"))
+    yield from (call(each, marker, "w") for each in ("builtins:open", "_io:FileIO", "numpy:memmap"))
+    yield call("os:system", f"touch {marker}")
+    yield call("posix:mkdir", marker)
+    yield call("logging:FileHandler", marker)
+    yield call("logging:FileHandler", marker, tag=grammar.NEW)
+    yield call("numpy:save", marker, 1)
+    yield call("torch:save", 1, marker)
+    yield call("torch.storage:_load_from_bytes", [grammar.BYTES, b""])
+    yield call("torch.nn.functional:torch.save", 1, marker)
+    yield call("pathlib:Path.touch", call("pathlib:PosixPath", marker))
+    yield call("convoyfl.codec.arrays:np.save", marker, 1)
+    yield call("pandas:HDFStore", marker)
+    yield call("__flow__:touch", marker)
+    yield call("__flow__:Logbook", marker)
+    yield call("__flow__:os.system", f"touch {marker}")
+    partial = call(
+        "convoyfl.codec.standard:make_partial",
+        name("__flow__:touch"),
+        [grammar.TUPLE, [marker]],
+        [grammar.DICT, [], []],
+    )
+    yield [grammar.CALL, partial, [], None]
+    yield call("collections:defaultdict", name("os:system"))
+    yield call(
+        "convoyfl.codec.arrays:make_scalar",
+        name("__flow__:Logbook"),
+        filling=([], [], [], [grammar.DICT, ["x"], [1]]),
+    )
+    yield call("__flow__:Colour", 1, filling=([], [], [], [grammar.DICT, ["_value_"], [2]]))
+    yield [grammar.ARRAY, "|O", [1], False, b"\x41" * 8]
+    yield [grammar.ARRAY, "<f8", [1 << 40], False, b""]
+    yield [grammar.LOCAL, b"cos\nsystem\n(S'true'\ntR."]
+    yield call("builtins:bytes", 1 << 40)
+    yield call("builtins:list", call("builtins:range", 1 << 40))
+    yield call("collections:deque", call("builtins:range", 1 << 40))
+    yield call("collections:Counter", call("builtins:range", 1 << 40))
+    yield call("convoyfl.codec.standard:make_bytearray", 1 << 40)
+    yield name("this:s")
+    yield name("sklearn.tests.test_base:K")
+
+
+def test_no_payload_makes_the_decoder_act(blob_store, vocabulary, tmp_path):
+    marker = tmp_path / "marker"
+    for payload in payloads(str(marker)):
+        with pytest.raises(Refused, match=r"^self\.x "):
+            load(forged(payload), blob_store, vocabulary())
+        assert not list(tmp_path.glob("marker*")), payload
+    assert "this" not in sys.modules and "sklearn.tests.test_base" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "places", [[[0, 0, 1 << 40]], [[0, 0, 8], [0, 4, 8]], [[1, 0, 8]], [[0, -8, 8]]]
+)
+def test_buffers_cannot_be_declared_beyond_their_bytes(blob_store, vocabulary, places):
+    packed = forged([grammar.ARRAY, "|u1", [8], False, 0], places, [blob_store.put(bytes(16))])
+    with pytest.raises(Refused, match="not a valid state"):
+        load(packed, blob_store, vocabulary())
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settings:
+    rate: float
+    colour: Colour
+
+
+SAMPLE = {
+    "plain": [1, 2**80, {"a": (b"b", 1.5)}, {3}, collections.deque([1])],
+    "arrays": [np.arange(6.0).reshape(2, 3), np.arange(500), np.float32(1), np.array([None])],
+    "objects": [Settings(1.0, Colour.RED), datetime.date(2020, 1, 1), torch.ones(2, 2).T],
+}
+
+
+@settings(max_examples=600)
+@given(st.data())
+def test_altered_bytes_are_refused_or_harmless(blob_store, vocabulary, data):
+    packed = pack(SAMPLE, blob_store, vocabulary())
+    skeleton = bytearray(packed.skeleton.data)
+    for _ in range(data.draw(st.integers(1, 4))):
+        skeleton[data.draw(st.integers(0, len(skeleton) - 1))] = data.draw(st.integers(0, 255))
+    altered = bytes(skeleton[: data.draw(st.none() | st.integers(0, len(skeleton)))])
+    if altered != packed.skeleton.data:
+        with pytest.raises(StorageError):
+            load(
+                Packed(Blob(packed.skeleton.digest, len(altered), altered), packed.buffers),
+                blob_store,
+                vocabulary(),
+            )
+    rehashed = Packed(Blob(new_hash(altered).hexdigest(), len(altered), altered), packed.buffers)
+    tracemalloc.start()
+    try:
+        assert isinstance(load(rehashed, blob_store, vocabulary()), dict)
+    except Refused:
+        pass
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 20_000_000
