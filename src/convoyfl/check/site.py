@@ -22,6 +22,7 @@ from msgspec import Struct
 from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.codec.guard import Guard, UnknownType
 from convoyfl.errors import ConvoyError
+from convoyfl.linux import processes
 from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.protocol.messages import Empty, TypeRule, encode
 from convoyfl.text import bounded, duration, listing, size
@@ -169,8 +170,7 @@ def check_private_attributes(site: str, source: PrivateSource, timeout: float) -
                 cure = "Find what it waits for, or give a longer --timeout"
                 return Finding(name, "failed", f"Loading took over {duration(timeout)}. {cure}.")
             finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
+                processes.kill_group(child.pid)
         if result.exists():
             found = listing((f"{k}: {v}" for k, v in json.loads(result.read_text()).items()), 20)
             took = duration(time.monotonic() - started)

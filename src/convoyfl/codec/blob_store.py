@@ -4,7 +4,6 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,32 +12,39 @@ from numpy.typing import NDArray
 
 from convoyfl import limits
 from convoyfl.codec import mapped
+from convoyfl.disk.blob_file import BlobWriter, hash_file
 from convoyfl.disk.faults import cause_and_cure, damaged_state, missing_state, set_aside_damaged
-from convoyfl.disk.spares import Spares
 from convoyfl.errors import StorageError
-from convoyfl.linux.writeback import start_writeback
 from convoyfl.protocol.messages import Blob, Packed, new_hash
 
 Bytes = NDArray[np.uint8]
 
-IN_MESSAGE = 32 * limits.KIB
+IN_MESSAGE = 32 * limits.KIB  # a blob up to this size rides in its message, and has no file
 ALIGNMENT = 64  # as torch allocates: some kernels round differently on other alignments
-_WINDOW = 256 * limits.KIB  # read and hashed at a time, while it is in the processor's cache
+_FILES_REMEMBERED = 4096
 
 
 class BlobStore:
-    """Files are mapped, but for the first `copy_up_to` bytes of each round's new ones.
+    """Turns bytes into blobs and back. Every fault of a file is raised as `StorageError`.
 
-    Those are what a site is about to train, and writing to a map costs four times as much.
+    At a node, files are mapped, but for the first `copy_up_to` bytes of each round's new ones.
+    Those are what a site is about to train, and writing to a map is much slower than to a copy.
+
+    Anywhere else, give `at_node=False`. The files are then temporary: they are never synced, and
+    are read and not mapped. That needs nothing that only Linux has.
     """
 
     def __init__(self, folder: Path, *, at_node: bool = True, copy_up_to: int = 0) -> None:
         self.folder = folder
-        self._at_node = at_node  # elsewhere files are temporary: never synced, and read, not mapped
-        self._copy_up_to, self._copied = copy_up_to, 0
-        self._spares = Spares(folder)
+        self._at_node = at_node
+        self._writer = BlobWriter(folder, to_keep=at_node)
+        self._copy_up_to = copy_up_to
+        self._copied = 0  # in this round
+        # The files that were written or checked, each with its `_mark` at that time.
         self._sound: dict[Path, tuple[int, int]] = {}
+        # The digests of buffers, by address and size.
         self._hashed: dict[tuple[int, int], tuple[str, Bytes]] = {}
+        # The digests of this round's small buffers, and of the last round's.
         self._small_now: set[str] = set()
         self._small_before: set[str] = set()
 
@@ -46,16 +52,18 @@ class BlobStore:
         """Call before steps run. The small buffers seen so far become the last round's."""
         self.release()
         self._copied = 0
-        self._small_before, self._small_now = self._small_now, set()
-        if len(self._sound) > 4096:
+        self._small_before = self._small_now
+        self._small_now = set()
+        if len(self._sound) > _FILES_REMEMBERED:
             self._sound = {path: mark for path, mark in self._sound.items() if path.exists()}
 
     def release(self) -> None:
         """Forget what was hashed, as its memory may change from here on."""
         self._hashed.clear()
-        self._spares.forget()
+        self._writer.look_for_new_spares()
 
     def digest(self, data: Bytes) -> str:
+        """The buffer's digest. It is computed once until the next `release`."""
         key = data.ctypes.data, data.size
         if key not in self._hashed:
             # Holding the array keeps another from taking its address.
@@ -69,36 +77,44 @@ class BlobStore:
         return digest in self._small_before
 
     def put(self, data: bytes | memoryview, digest: str | None = None) -> Blob:
+        """Store the bytes, unless a sound file has them. The node syncs the file later."""
         digest = digest or new_hash(data).hexdigest()
         if len(data) <= IN_MESSAGE:
             return Blob(digest, len(data), bytes(data))
-        blob, path = Blob(digest, len(data)), self.folder / digest
+        blob = Blob(digest, len(data))
+        path = self.folder / digest
         if not self._is_sound(path, blob):
-            # Renamed into place, since an older file of this name may still be mapped.
-            draft = self.folder / f"{digest}.{os.getpid()}.{threading.get_ident()}"
             try:
-                self._spares.take(blob.size, draft)
-                with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                    file.write(data)
-                    if self._at_node:
-                        start_writeback(file.fileno())
-                draft.replace(path)
+                self._write(blob, data)
             except OSError as error:
-                with suppress(OSError):
-                    draft.unlink()
                 raise StorageError(
                     f"The state could not be written to {self.folder}: {cause_and_cure(error)}"
                 ) from None
             self._sound[path] = _mark(path.stat())
         return blob
 
+    def _write(self, blob: Blob, data: bytes | memoryview) -> None:
+        own_name = f"{blob.digest}.{os.getpid()}.{threading.get_ident()}"
+        draft = self._writer.draft(blob, self.folder / own_name)
+        try:
+            draft.append([data])
+            draft.publish()
+        except OSError:
+            draft.abandon()
+            raise
+
     def get(self, blob: Blob, first: Path | None = None) -> Bytes:
-        """The blob's checked bytes. Each call gives memory of its own, copied on write."""
+        """The blob's checked bytes, from the folder `first` if that has it, and else from ours.
+
+        For a file, each call gives memory of its own, which may be written. One that fails its
+        checksum is set aside, so that it can be sent again.
+        """
         if blob.data is not None:
             if new_hash(blob.data).hexdigest() != blob.digest:
                 raise StorageError(damaged_state(blob.digest, "fails its checksum"))
             return np.frombuffer(blob.data, np.uint8)
-        path, copy = self._path(blob, first), None
+        path = self._path(blob, first)
+        copy = None
         is_new = path not in self._sound and self._copied + blob.size <= self._copy_up_to
         if is_new or not self._at_node:
             self._copied += blob.size
@@ -120,19 +136,22 @@ class BlobStore:
         files = [(blob, first) for state, first in states for blob in state.files()]
 
         def check() -> None:
-            while files:
-                blob, first = files.pop()
-                self._is_sound(self._path(blob, first), blob)
+            # `get` meets the same fault and reports it. An IndexError is from the `clear` below.
+            with suppress(StorageError, OSError, IndexError):
+                while files:
+                    blob, first = files.pop()
+                    self._is_sound(self._path(blob, first), blob)
 
         if not files:
             yield
             return
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(check)
-            try:
-                yield
-            finally:
-                files.clear()
+        thread = threading.Thread(target=check)
+        thread.start()
+        try:
+            yield
+        finally:
+            files.clear()
+            thread.join()
 
     def _path(self, blob: Blob, first: Path | None) -> Path:
         if first and (path := first / blob.digest).exists():
@@ -149,28 +168,22 @@ class BlobStore:
             return False
         if copy is not None or self._sound.get(path) != _mark(status):
             try:
-                if _digest_of(path, blob.size, copy) != blob.digest:
-                    return False
+                hasher = hash_file(path, blob.size, None if copy is None else copy.data)
             except OSError as error:
                 raise StorageError(f"{path} could not be read: {cause_and_cure(error)}") from None
+            if hasher.hexdigest() != blob.digest:
+                return False
             self._sound[path] = _mark(status)
         return True
 
 
-def _digest_of(path: Path, size: int, copy: Bytes | None) -> str:
-    hasher, memory = new_hash(), (aligned_memory(_WINDOW) if copy is None else copy).data
-    with path.open("rb", buffering=0) as file:
-        for start in range(0, size, _WINDOW):
-            window = memory if copy is None else memory[start : start + _WINDOW]
-            hasher.update(window[: file.readinto(window)])
-    return hasher.hexdigest()
-
-
 def aligned_memory(size: int) -> Bytes:
+    """Fresh bytes, not cleared, that start at a multiple of `ALIGNMENT`."""
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size]
 
 
 def _mark(status: os.stat_result) -> tuple[int, int]:
+    """What changes when a file is replaced or written."""
     return status.st_ino, status.st_ctime_ns

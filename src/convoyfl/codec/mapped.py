@@ -1,26 +1,45 @@
 """Knows which arrays still mirror a blob file, so that a join can stream over any number of them.
 
 Linux counts a mapped page as the process's memory from its first use. Dropping it is safe only if
-nobody wrote to it, which the kernel's page map tells, however the write was made.
+nobody wrote to it. Only workers map files, so anywhere else no array is known here, and `origin`
+and `release` do nothing.
 """
 
 import mmap
 import weakref
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-_PRESENT, _SWAPPED, _FILE = np.uint64(1 << 63), np.uint64(1 << 62), np.uint64(1 << 61)
-_BLOCK = 20  # maps are indexed by each MiB of address space that they touch
+from convoyfl.linux import pages
 
-_maps: dict[int, dict[int, tuple[weakref.ref[mmap.mmap], int, str]]] = {}
+_BLOCK_BITS = 20
+
+
+class _Map(NamedTuple):
+    memory: weakref.ref[mmap.mmap]
+    size: int
+    digest: str
+
+
+class _Place(NamedTuple):
+    """Where in a mapped blob an array lies."""
+
+    memory: mmap.mmap
+    digest: str
+    offset: int
+
+
+# For each MiB of address space, the maps that touch it, by the address at which they start.
+_maps: dict[int, dict[int, _Map]] = {}
 
 
 def track(memory: mmap.mmap, digest: str) -> NDArray[np.uint8]:
+    """The bytes of a mapped blob file. They are known here for as long as the map lives."""
     data = np.frombuffer(memory, np.uint8)
     start = data.ctypes.data
-    blocks = range(start >> _BLOCK, ((start + data.size) >> _BLOCK) + 1)
+    blocks = range(start >> _BLOCK_BITS, ((start + data.size) >> _BLOCK_BITS) + 1)
 
     def forget(_: object) -> None:
         for block in blocks:
@@ -28,44 +47,33 @@ def track(memory: mmap.mmap, digest: str) -> NDArray[np.uint8]:
             if not _maps[block]:
                 del _maps[block]
 
-    entry = weakref.ref(memory, forget), data.size, digest
+    entry = _Map(weakref.ref(memory, forget), data.size, digest)
     for block in blocks:
         _maps.setdefault(block, {})[start] = entry
     return data
 
 
-def origin(array: NDArray[Any]) -> tuple[str, int] | None:
+def origin(array: NDArray[np.generic]) -> tuple[str, int] | None:
     """The blob and offset whose bytes a contiguous array still equals, if any."""
-    found = _untouched(array)
-    return found and (found[1], found[2])
+    place = _place_if_unwritten(array)
+    return (place.digest, place.offset) if place else None
 
 
-def release(array: NDArray[Any]) -> None:
+def release(array: NDArray[np.generic]) -> None:
     """Give back a contiguous array's pages if they can be read from their file again."""
-    if found := _untouched(array):
-        memory, _, offset = found
-        slack = offset % mmap.PAGESIZE
-        memory.madvise(mmap.MADV_DONTNEED, offset - slack, array.nbytes + slack)
+    if place := _place_if_unwritten(array):
+        pages.give_back(place.memory, place.offset, array.nbytes)
 
 
-def _untouched(array: NDArray[Any]) -> tuple[mmap.mmap, str, int] | None:
+def _place_if_unwritten(array: NDArray[np.generic]) -> _Place | None:
     if not _maps or array.nbytes < mmap.PAGESIZE:
         return None
     address = array.ctypes.data
-    for start, (reference, size, digest) in list(_maps.get(address >> _BLOCK, {}).items()):
-        memory = reference()
-        if memory is not None and start <= address <= start + size - array.nbytes:
-            return (memory, digest, address - start) if _unwritten(address, array.nbytes) else None
+    # A copy, since the garbage collector may end a map in the middle of the loop.
+    for start, known in list(_maps.get(address >> _BLOCK_BITS, {}).items()):
+        memory = known.memory()
+        if memory is not None and start <= address <= start + known.size - array.nbytes:
+            if not pages.are_unwritten(address, array.nbytes):
+                return None
+            return _Place(memory, known.digest, address - start)
     return None
-
-
-def _unwritten(address: int, size: int) -> bool:
-    first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as file:
-            file.seek(first * 8)
-            pages = np.frombuffer(file.read((last - first + 1) * 8), np.uint64)
-    except OSError:
-        return False
-    own = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _FILE == 0)
-    return len(pages) == last - first + 1 and not own.any()

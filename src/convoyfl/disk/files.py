@@ -5,12 +5,14 @@ from pathlib import Path
 
 
 def make_private(folder: Path) -> Path:
+    """Make the folder if need be, and close it to all but its owner."""
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)
     return folder
 
 
 def sync(*paths: Path) -> None:
+    """Wait until these files and folders are on the disk. Windows cannot do this."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -24,9 +26,11 @@ def write_private(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(data)
-    sync(draft)
+        file.flush()
+        os.fsync(file.fileno())  # here, since Windows syncs only what is open for writing
     draft.replace(path)
-    sync(path.parent)
+    if hasattr(os, "O_DIRECTORY"):  # Windows cannot open a folder
+        sync(path.parent)
 
 
 def files_under(folder: Path) -> list[tuple[str, int]]:

@@ -1,21 +1,23 @@
-"""Blob files that nothing names any more, kept for a round to be written over.
+"""Spares: blob files that nothing names any more, kept for the next round to write over.
 
-A round's files have the sizes of the last round's. Writing over one takes a third of the time of
-writing a new one, or less, since its memory pages and its blocks on the disk are there already.
+A round's files have the sizes of the last round's. Writing over one is much quicker than writing a
+new one, since its memory pages and its blocks on the disk are there already.
+
+A spare is named `spare-SIZE-INODE`. A node's sweep makes them, and only `BlobWriter` takes them.
 """
 
-import fcntl
-import functools
 import os
-import signal
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+
+from convoyfl.linux.files import is_unused
 
 PREFIX = "spare-"
 
 
 def set_aside(path: Path) -> None:
+    """Turn a blob file into a spare."""
     with suppress(OSError):
         status = path.stat()
         path.rename(path.with_name(f"{PREFIX}{status.st_size}-{status.st_ino}"))
@@ -26,37 +28,29 @@ class Spares:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._names_by_size: dict[str, list[str]] | None = None
 
     def take(self, size: int, target: Path) -> bool:
-        """Move a file of this size, which nobody else can be reading, to `target`."""
+        """Move a spare of this size to `target`. False if there is none that may be written."""
+        if self._names_by_size is None:
+            self._names_by_size = self._list()
         names = self._names_by_size[str(size)]
         while names:
             spare = self._folder / names.pop()
-            with suppress(OSError):
-                _require_unused(spare)
-                spare.rename(target)  # of two takers, only one gets past this
-                return True
+            # A step may still hold an array that maps the file, and a backup may have linked to it.
+            if is_unused(spare):
+                with suppress(OSError):
+                    spare.rename(target)  # of two takers, only one gets past this
+                    return True
         return False
 
     def forget(self) -> None:
-        vars(self).pop("_names_by_size", None)
+        """List the folder again when the next one is asked for."""
+        self._names_by_size = None
 
-    @functools.cached_property
-    def _names_by_size(self) -> dict[str, list[str]]:
+    def _list(self) -> dict[str, list[str]]:
         names = defaultdict(list)
         for name in os.listdir(self._folder):
             if name.startswith(PREFIX):
                 names[name.split("-")[1]].append(name)
         return names
-
-
-def _require_unused(path: Path) -> None:
-    """A step may still hold an array that maps the file, and a backup may have linked to it."""
-    with path.open("rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_nlink > 1:
-            raise BlockingIOError
-        # An open by someone else during the lease sends a signal, and the usual one is fatal.
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-        # The kernel grants this only if no process has the file open or mapped.
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)

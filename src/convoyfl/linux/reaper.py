@@ -5,22 +5,25 @@ GIL. So the reaper adopts every orphan below it, and kills them all when the wor
 supervisor's end of the lifeline closes.
 """
 
-import ctypes
 import os
 import select
 import signal
 import time
 from contextlib import suppress
 
-from convoyfl.linux import trackers
+from convoyfl.linux import libc, trackers
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def fork_worker(lifeline: int, not_kept: tuple[int, ...]) -> None:
-    """Returns only in the worker."""
-    prctl = ctypes.CDLL(None).prctl
+    """Split this process in two. The child is the worker, and only it returns from here.
+
+    The parent becomes the reaper, and closes the descriptors that are `not_kept`. When the worker
+    has exited and all below it is dead, the reaper writes its exit status to the `lifeline`.
+    """
+    prctl = libc.library().prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     worker = os.fork()
     if worker == 0:
@@ -31,7 +34,7 @@ def fork_worker(lifeline: int, not_kept: tuple[int, ...]) -> None:
         os.close(descriptor)
     status = _wait(worker, lifeline)
     _kill_descendants()
-    if status is None:
+    if status is None:  # the supervisor may be dead, and then nobody else would tidy up
         import shutil
 
         shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
@@ -52,9 +55,11 @@ def _wait(worker: int, lifeline: int) -> int | None:
     for descriptor in (woken, lifeline):
         events.register(descriptor, select.POLLIN)
     while True:
-        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            if reaped[0] == worker:
-                return os.waitstatus_to_exitcode(reaped[1])
+        child, status = os.waitpid(-1, os.WNOHANG)
+        if child == worker:
+            return os.waitstatus_to_exitcode(status)
+        if child:  # an orphan that we adopted, and there may be more
+            continue
         if lifeline in dict(events.poll()):
             return None
         os.read(woken, 4096)
@@ -65,7 +70,8 @@ def _kill_descendants() -> None:
     deadline = time.monotonic() + trackers.GRACE
     with suppress(ChildProcessError):
         while True:
-            if os.waitpid(-1, os.WNOHANG)[0]:
+            reaped, _ = os.waitpid(-1, os.WNOHANG)
+            if reaped:
                 continue
             is_late = time.monotonic() >= deadline
             doomed = [each for each in _children() if is_late or not trackers.is_tracker(each)]
@@ -82,6 +88,8 @@ def _children() -> list[int]:
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError), open(f"/proc/{name}/stat", "rb") as file:
-            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+            # "PID (COMMAND) STATE PARENT ...", where the command may hold anything.
+            _, parent, *_ = file.read().rpartition(b")")[2].split()
+            if int(parent) == os.getpid():
                 found.append(int(name))
     return found

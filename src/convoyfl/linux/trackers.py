@@ -9,6 +9,7 @@ GRACE = 5.0  # seconds; torch's waits for 2 before it begins
 
 
 def is_tracker(pid: int) -> bool:
+    """Judged by its command line. False for a process that has gone."""
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:
             words = file.read().split(b"\0")

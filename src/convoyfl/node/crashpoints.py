@@ -5,7 +5,8 @@ With `CONVOY_CRASH_AT=name:3` the process dies the third time that it gets there
 """
 
 import os
-import signal
+
+from convoyfl.linux import processes
 
 _name, _, _count = os.environ.pop("CONVOY_CRASH_AT", "").partition(":")
 _left = int(_count or 1)
@@ -14,8 +15,9 @@ RESTARTS_WORKERS = bool(os.environ.pop("CONVOY_REHEARSAL", ""))
 
 
 def reach(point: str) -> None:
+    """Mark a moment. This does nothing, unless the environment has named it."""
     global _left
     if point == _name:
         _left -= 1
         if not _left:
-            os.kill(os.getpid(), signal.SIGKILL)
+            processes.die()

@@ -1,7 +1,6 @@
 """A node's folder: used by one process, and able to wake that process."""
 
 import asyncio
-import fcntl
 import getpass
 import os
 from collections.abc import Callable, Iterator
@@ -9,20 +8,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convoyfl.errors import ConvoyError
+from convoyfl.linux.files import listen_on_pipe, try_lock, write_to_pipe
+
+_DOORBELL = "doorbell"  # a named pipe
 
 
 @contextmanager
 def locked(folder: Path, what: str) -> Iterator[None]:
     """Hold the folder for this process. The kernel lets go however the process ends."""
     with (folder / "lock").open("a+") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(file.fileno()):
             file.seek(0)
             raise ConvoyError(
                 f"Another {what} (process {file.read().strip()}) is already running on {folder}. "
                 "Stop it first, or use another folder."
-            ) from None
+            )
         file.truncate(0)
         with suppress(OSError):  # a full disk must not keep a node from starting and reporting it
             os.write(file.fileno(), str(os.getpid()).encode())
@@ -32,10 +32,9 @@ def locked(folder: Path, what: str) -> Iterator[None]:
 @contextmanager
 def doorbell(folder: Path, answer: Callable[[], None]) -> Iterator[None]:
     """Call `answer` whenever a command has changed the folder's journal and `ring`s."""
-    path = folder / "doorbell"
+    path = folder / _DOORBELL
     path.unlink(missing_ok=True)
-    os.mkfifo(path, 0o600)
-    descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    descriptor = listen_on_pipe(path)
 
     def rung() -> None:
         os.read(descriptor, 4096)
@@ -50,20 +49,14 @@ def doorbell(folder: Path, answer: Callable[[], None]) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-def ring(folder: Path, signal: bytes = b"!") -> bool:
+def ring(folder: Path) -> bool:
     """Wake the folder's process. False if none is running."""
-    try:
-        descriptor = os.open(folder / "doorbell", os.O_WRONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-    with suppress(BlockingIOError):
-        os.write(descriptor, signal)
-    os.close(descriptor)
-    return True
+    return write_to_pipe(folder / _DOORBELL, b"!")
 
 
 def is_running(folder: Path) -> bool:
-    return ring(folder, b"")
+    """Whether a node listens at the folder's doorbell. It is not woken."""
+    return write_to_pipe(folder / _DOORBELL, b"")
 
 
 def operator_name() -> str:

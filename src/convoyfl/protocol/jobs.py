@@ -1,6 +1,5 @@
 """What a supervisor and its worker say to each other, and the memory that they share."""
 
-import signal
 import struct
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,6 @@ PULSE_BYTES = 4096
 BEAT = struct.Struct("QQQ")  # the count of heartbeats, the process id, the heartbeat's thread id
 STEP = struct.Struct("Q200p")  # the count of steps begun, and the one running; follows BEAT
 
-DUMP_SIGNAL = signal.SIGVTALRM  # asks for the worker's stack; steps may want SIGUSR1 and 2
 FIRST_FILES = "first-files"  # a worker's note on its data, beside its folder of blobs
 
 

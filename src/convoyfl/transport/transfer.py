@@ -1,28 +1,35 @@
-"""Blob files in chunks, going on from where an earlier try broke off."""
+"""Blob files in chunks, going on from where an earlier try broke off.
+
+The receiver says which blobs it wants, each with the offset up to which it has it. The sender then
+sends the rest of each, in that order, as raw chunks with nothing between them. No chunk spans two
+blobs. The receiver hashes the bytes as they come, and keeps a file only if its hash is its name.
+"""
 
 import asyncio
-import errno
-import os
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from functools import partial
-from itertools import islice
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from convoyfl import limits
+from convoyfl.disk.blob_file import BlobWriter, Draft, hash_file
 from convoyfl.disk.blobs import BlobFolder, storage_errors
 from convoyfl.disk.faults import damaged_state
-from convoyfl.disk.spares import Spares
 from convoyfl.errors import StorageError, Unreachable
-from convoyfl.linux.writeback import start_writeback
+from convoyfl.linux import page_cache
 from convoyfl.protocol.messages import Blob, Offer, Wanted, new_hash
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
 
 CHUNK = limits.MIB
-_BATCH_BYTES = 8 * CHUNK  # written in one trip to a thread, which costs more than a chunk does
-_BATCH_CHUNKS = 1024  # IOV_MAX: the most that one system call takes
+
+# What the Director says during an upload: how many bytes it allows in all, and that it has all.
+ALLOWANCE = b".%d"
+UPLOAD_DONE = b"!"
+
+# Chunks are written by a thread, since a slow disk would hold up the event loop's heartbeats. A
+# trip there costs more than a chunk does, so each takes a batch.
+_BATCH_BYTES = 8 * CHUNK
 _BATCH_SECONDS = 0.05  # or less, so that many slow links do not each keep a batch in memory
 
 
@@ -35,31 +42,52 @@ def smaller(chunk: int) -> int:
     return max(chunk // 8, 2 * limits.KIB)
 
 
+# Reading
+
+
 async def read_chunks(files: Iterable[tuple[Path, int, int]], chunk: int) -> AsyncIterator[bytes]:
-    """The bytes of each (path, start, end). Only a read that needs the disk goes to a thread."""
+    """The bytes of each (path, start, end). Raises `StorageError` if a file cannot give them.
+
+    Only a read that needs the disk goes to a thread, since the trip costs several times as much as
+    copying a chunk from the page cache.
+    """
     for path, start, end in files:
-        for at in range(start, end, chunk):
-            size = min(chunk, end - at)
-            try:
-                read = partial(_read, path, at, size)
-                data = read(only_if_cached=True) or await asyncio.to_thread(read)
-            except OSError as error:
-                raise StorageError(f"Stored state is damaged: {path}: {error.strerror}.") from None
+        for offset in range(start, end, chunk):
+            size = min(chunk, end - offset)
+            with _reading(path):
+                data = _read(path, offset, size, only_if_cached=True)
+                if not data:
+                    data = await asyncio.to_thread(_read, path, offset, size)
             if len(data) < size:
                 raise StorageError(f"Stored state is damaged: {path} is cut short.")
             yield data
             await asyncio.sleep(0)  # a reader that never waits must not hold up the event loop
 
 
-def _read(path: Path, at: int, size: int, only_if_cached: bool = False) -> bytes:
-    """A trip to a thread costs several times as much as copying a chunk from the page cache."""
+def _read(path: Path, offset: int, size: int, only_if_cached: bool = False) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        try:
-            for edge in (at, at + size - 1) if only_if_cached else ():
-                os.preadv(file.fileno(), [bytearray(1)], edge, os.RWF_NOWAIT)
-        except (OSError, AttributeError):  # it would wait, or the system cannot tell
+        if only_if_cached and not page_cache.is_cached(file.fileno(), offset, size):
             return b""
-        return os.pread(file.fileno(), size, at)
+        file.seek(offset)
+        return file.read(size)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Stored state is damaged: {path}: {error.strerror}.") from None
+
+
+async def is_sound(path: Path, blob: Blob) -> bool:
+    """Whether the file has the blob's bytes. Raises `StorageError` if it cannot be read."""
+    with _reading(path):
+        hasher = await asyncio.to_thread(hash_file, path, blob.size)
+    return hasher.hexdigest() == blob.digest
+
+
+# Receiving
 
 
 async def receive_files(
@@ -70,89 +98,66 @@ async def receive_files(
     to_keep: bool = False,
     batch_bytes: Callable[[], int] = lambda: _BATCH_BYTES,
 ) -> None:
-    """A bad file is reported at the end: a sender that is still writing would not hear why."""
-    damaged, spares = [], Spares(folder.path)
+    """Write the `wanted` blobs into the folder. `to_keep` says that a node will sync them.
+
+    After `Unreachable`, what arrived stays for the next try. `Corrupt` is raised only at the end,
+    since a sender that is still writing would not hear why.
+    """
+    writer = BlobWriter(folder.path, to_keep=to_keep)
+    damaged = []
     for digest, start in wanted:
-        path = folder.partial(digest)
         with storage_errors(folder.path):
-            if not path.exists() and not start and spares.take(blobs[digest].size, path):
+            draft = writer.draft(blobs[digest], folder.partial(digest), start)
+            if draft.is_in_spare:
                 folder.filled[digest] = 0
-            is_whole = await _receive_file(
-                folder, blobs[digest], start, next_chunk, to_keep, batch_bytes
-            )
+            found = await _fill(draft, folder, next_chunk, batch_bytes)
             folder.filled.pop(digest, None)
-            if is_whole:
-                path.replace(folder.path / digest)
+            if found == digest:
+                draft.publish()
                 continue
-            path.unlink()
-        if start:  # what was held may be what a crash left
+            draft.abandon()
+        if start:  # the fault may lie in the bytes that a crash left, and not with the sender
             raise Unreachable("A broken transfer has to start again.")
         damaged.append(digest)
     if damaged:
         raise Corrupt(damaged_state(damaged[0], "fails its checksum"))
 
 
-async def _receive_file(
+async def _fill(
+    draft: Draft,
     folder: BlobFolder,
-    blob: Blob,
-    at: int,
     next_chunk: Callable[[], Awaitable[bytes]],
-    to_keep: bool,
     batch_bytes: Callable[[], int],
-) -> bool:
-    """Fill the partial file from `at` on, and say whether it then has the right hash."""
-    path, hasher = folder.partial(blob.digest), new_hash()
-    async for held in read_chunks([(path, 0, at)], CHUNK):
-        hasher.update(held)
-    while at < blob.size:
-        batch, start, due, broken = list[bytes](), at, time.monotonic() + _BATCH_SECONDS, None
+) -> str:
+    """Write the rest of the draft, and return the digest of all that it then holds."""
+    blob = draft.blob
+    hasher = new_hash()
+    if draft.filled:
+        with _reading(draft.path):
+            hasher = await asyncio.to_thread(hash_file, draft.path, draft.filled)
+    while (missing := blob.size - draft.filled) > 0:
+        batch: list[bytes] = []
+        taken = 0
+        due = time.monotonic() + _BATCH_SECONDS
+        broken = None
         try:
-            while at < blob.size and at - start < batch_bytes() and time.monotonic() < due:
+            while taken < min(missing, batch_bytes()) and time.monotonic() < due:
                 data = await next_chunk()
-                if not 0 < len(data) <= blob.size - at:
+                if not 0 < len(data) <= missing - taken:
                     raise Corrupt(f"More bytes arrived for {blob.digest} than were declared.")
                 hasher.update(data)
                 batch.append(data)
-                at += len(data)
+                taken += len(data)
         except Unreachable as error:
-            broken = error
-        await asyncio.to_thread(_write, path, start, batch, to_keep and at == blob.size)
-        folder.filled[blob.digest] = at
+            broken = error  # raised below, once what did arrive is written
+        await asyncio.to_thread(draft.append, batch)
+        folder.filled[blob.digest] = draft.filled
         if broken:
             raise broken
-    return hasher.hexdigest() == blob.digest
+    return hasher.hexdigest()
 
 
-def _write(path: Path, offset: int, batch: list[bytes], to_disk: bool) -> None:
-    # Opened for each batch, since a cancelled transfer cannot stop a thread that is writing.
-    descriptor = os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600)
-    try:
-        _write_all(descriptor, offset, batch)
-        if to_disk:
-            start_writeback(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _write_all(descriptor: int, offset: int, batch: list[bytes]) -> None:
-    """A write may stop short for many reasons. If that is a fault, the next one raises it."""
-    pending = deque(memoryview(chunk) for chunk in batch)
-    while pending:
-        written = os.pwritev(descriptor, list(islice(pending, _BATCH_CHUNKS)), offset)
-        if not written:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        offset += written
-        while pending and written >= len(pending[0]):
-            written -= len(pending.popleft())
-        if written:
-            pending[0] = pending[0][written:]
-
-
-async def is_sound(path: Path, blob: Blob) -> bool:
-    hasher = new_hash()
-    async for data in read_chunks([(path, 0, blob.size)], CHUNK):
-        hasher.update(data)
-    return hasher.hexdigest() == blob.digest
+# Sending
 
 
 async def upload(
@@ -163,31 +168,37 @@ async def upload(
     chunk: int = CHUNK,
     on_progress: Callable[[], None] = lambda: None,
 ) -> None:
-    """Send what the Director lacks, no further ahead than it allows.
+    """Send what the Director lacks of the offer, no further ahead than it allows.
 
-    It reports progress with b"." and the new allowance in digits, and the end with b"!".
+    Returns once the Director has all. Raises `Unreachable` if it is silent for `silence` seconds.
     """
     sizes = {blob.digest: blob.size for blob in offer.blobs}
     async with connection.open(calls.PUT_BLOBS) as stream:
         await stream.send(offer)
         reply: Wanted = await stream.receive(silence)
-        allowed, raised = reply.allowed, asyncio.Event()
+        files = [
+            (folder / digest, start, sizes[digest])
+            for digest, start in reply.wanted
+            if digest in sizes
+        ]
+        total = sum(end - start for _, start, end in files)
+        allowed = reply.allowed
+        more_is_allowed = asyncio.Event()
 
         async def send() -> None:
-            files = [(folder / d, at, sizes[d]) for d, at in reply.wanted if d in sizes]
-            sent, total = 0, sum(end - at for _, at, end in files)
+            sent = 0
             async for data in read_chunks(files, chunk):
                 await stream.send_bytes(data)
                 sent += len(data)
                 while allowed <= sent < total:
-                    raised.clear()
-                    await raised.wait()
+                    more_is_allowed.clear()
+                    await more_is_allowed.wait()
 
         async def listen() -> None:
             nonlocal allowed
-            while (report := await stream.receive_bytes(silence)) != b"!":
+            while (report := await stream.receive_bytes(silence)) != UPLOAD_DONE:
                 allowed = int(report[1:])
-                raised.set()
+                more_is_allowed.set()
                 on_progress()
 
         await together(send(), listen())
@@ -202,10 +213,8 @@ async def together(*work: Awaitable[None]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+    for task in tasks:
+        if task in done and not task.cancelled():
+            task.result()
     if any(task.cancelled() for task in done):  # gRPC's way to say that the call is over
-        raise next(
-            (e for t in done if not t.cancelled() and (e := t.exception())),
-            Unreachable("The connection broke."),
-        )
-    for task in (task for task in tasks if task in done):
-        task.result()
+        raise Unreachable("The connection broke.")

@@ -3,14 +3,13 @@
 import faulthandler
 import io
 import os
-import resource
 import socket
 import sys
 from contextlib import suppress
 
 import msgspec
 
-from convoyfl.linux import tuning
+from convoyfl.linux import processes, tuning
 from convoyfl.protocol import jobs
 from convoyfl.protocol.jobs import Job, Reply, Setup
 from convoyfl.protocol.messages import encode, heartbeat_period
@@ -79,9 +78,9 @@ def _role_for(setup: Setup, pulse: Pulse) -> Role:
 def _prepare_process(stack_descriptor: int) -> None:
     del sys.argv[1:]
     faulthandler.enable(stack_descriptor)
-    faulthandler.register(jobs.DUMP_SIGNAL, stack_descriptor)
+    faulthandler.register(processes.stack_signal(), stack_descriptor)
     # A core file would put private data wherever the system keeps those.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    processes.forbid_core_files()
     tuning.allow_many_files()
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)

@@ -106,7 +106,7 @@ class Database:
             self.scrub()
         if witness.read(self._folder) is None:
             head = self._read_head()
-            self._witness.write(witness.Seen(head.id, head.commits))
+            self._witness.write(head.id, head.commits)
 
     def _upgrade(self) -> Head:
         found = self._format()  # again, as another process may just have done all this
@@ -223,7 +223,7 @@ class Database:
             if self._connection.in_transaction:
                 execute("ROLLBACK")
         self._last_commit = version, head
-        self._witness.write(witness.Seen(head.id, head.commits))
+        self._witness.write(head.id, head.commits)
 
     def put(self, table: Table[R], record: R | Raw, *key: str | int) -> None:
         """Add or replace a row. `Raw` is a record that is already encoded."""

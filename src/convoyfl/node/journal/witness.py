@@ -8,16 +8,21 @@ power cut it may lag behind the journal, which is harmless, but it is never ahea
 """
 
 import os
+from binascii import hexlify
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_intdigest
+
+from convoyfl.linux.files import give_to_owner_of, write_start
 
 NAME = "commits"
 
 
 class Seen(NamedTuple):
+    """What the file says: the journal's id, and how many commits it had."""
+
     journal: bytes
     commits: int
 
@@ -28,7 +33,7 @@ def read(folder: Path) -> Seen | None:
         line = (folder / NAME).read_bytes()
         journal, commits, _ = line.split()
         seen = Seen(bytes.fromhex(journal.decode()), int(commits))
-        if line == _line(seen):
+        if line == _line(*seen):
             return seen
     return None
 
@@ -40,15 +45,17 @@ class Witness:
         self._folder = folder
         self._descriptor: int | None = None
 
-    def write(self, seen: Seen) -> None:
-        with suppress(OSError):
+    def write(self, journal: bytes, commits: int) -> None:
+        line = _line(journal, commits)
+        try:
             if self._descriptor is None:
                 self._descriptor = os.open(self._folder / NAME, os.O_WRONLY | os.O_CREAT, 0o600)
-                os.ftruncate(self._descriptor, len(_line(seen)))  # a damaged one may be longer
-                if os.geteuid() == 0:  # root's command must not take the file from the node's user
-                    owner = self._folder.stat()
-                    os.fchown(self._descriptor, owner.st_uid, owner.st_gid)
-            os.pwrite(self._descriptor, _line(seen), 0)
+                os.ftruncate(self._descriptor, len(line))  # a damaged one may be longer
+                # A command run as root must not take the file from the node's user.
+                give_to_owner_of(self._folder, self._descriptor)
+            write_start(self._descriptor, line)
+        except OSError:
+            pass
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -56,7 +63,7 @@ class Witness:
         self._descriptor = None
 
 
-def _line(seen: Seen) -> bytes:
-    """Always of one length, so that each covers the last."""
-    text = f"{seen.journal.hex()} {seen.commits:020}".encode()
-    return b"%s %s\n" % (text, xxh3_64_hexdigest(text).encode())
+def _line(journal: bytes, commits: int) -> bytes:
+    """The id, the count and a checksum. Always of one length, so that each covers the last."""
+    text = b"%s %020d" % (hexlify(journal), commits)
+    return b"%s %016x\n" % (text, xxh3_64_intdigest(text))

@@ -1,13 +1,10 @@
 """Checks that a node has the packages that a flow needs, and installs them apart if it may."""
 
 import asyncio
-import fcntl
 import hashlib
 import importlib
 import importlib.util
-import os
 import shutil
-import signal
 import site
 import sys
 import sysconfig
@@ -17,6 +14,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from convoyfl.linux import processes
+from convoyfl.linux.files import try_lock
 from convoyfl.protocol.messages import Bundle
 from convoyfl.text import bounded, listing
 
@@ -148,12 +147,8 @@ async def _turn_to_build(home: Path) -> AsyncIterator[int]:
     """Another run may be building the same one, or the pip of a node that was killed."""
     home.parent.mkdir(exist_ok=True)
     with home.with_suffix(".lock").open("a") as lock:
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:  # a thread that blocked here could not be cancelled
-                await asyncio.sleep(0.1)
+        while not try_lock(lock.fileno()):  # a thread that blocked on it could not be cancelled
+            await asyncio.sleep(0.1)
         yield lock.fileno()
 
 
@@ -170,7 +165,7 @@ async def _pip_install(python: Path, requirements: list[str], lock: int) -> tupl
     try:
         output = (await pip.communicate())[0]
     except asyncio.CancelledError:
-        os.killpg(pip.pid, signal.SIGKILL)
+        processes.kill_group(pip.pid)
         await pip.wait()
         raise
     return pip.returncode == 0, output

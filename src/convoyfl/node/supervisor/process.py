@@ -21,6 +21,8 @@ import psutil
 from convoyfl.core.watchdog import Vitals, Watchdog
 from convoyfl.disk.faults import cause_and_cure
 from convoyfl.errors import Kind, StorageError
+from convoyfl.linux import processes
+from convoyfl.linux.files import memory_file, read_start
 from convoyfl.node import background
 from convoyfl.node.supervisor import leftovers
 from convoyfl.node.supervisor.output import OutputMeter
@@ -134,8 +136,7 @@ class Worker(asyncio.Protocol):
             try:
                 await asyncio.to_thread(leftovers.kill_marked, {self._scratch.name})
             finally:  # last, as the group holds the trackers too
-                with suppress(ProcessLookupError):
-                    os.killpg(self._reaper.pid, signal.SIGKILL)
+                processes.kill_group(self._reaper.pid)
             await self._exited.wait()
         self._read_output(to_the_end=True)
 
@@ -201,8 +202,8 @@ class Worker(asyncio.Protocol):
             self._output, their_output = os.pipe()
             os.set_blocking(closing(self._output), False)
             # In memory, so that a full disk cannot silence them.
-            self._stack = closing(os.memfd_create("stack"))
-            page = closing(os.memfd_create("pulse"), theirs)
+            self._stack = closing(memory_file("stack"))
+            page = closing(memory_file("pulse"), theirs)
             os.ftruncate(page, jobs.PULSE_BYTES)
             pulse = resources.enter_context(mmap.mmap(page, jobs.PULSE_BYTES))
             passed = their_channel.fileno(), their_lifeline.fileno(), page, self._stack
@@ -225,7 +226,7 @@ class Worker(asyncio.Protocol):
             )
         self._probe = Probe(self._reaper.pid, pulse)
         # Seen by process id: a forked child could keep any socket open.
-        self._pidfd = closing(os.pidfd_open(self._reaper.pid))
+        self._pidfd = closing(processes.exit_descriptor(self._reaper.pid))
         for descriptor, callback in (self._pidfd, self._on_exit), (self._output, self._read_output):
             self._loop.add_reader(descriptor, callback)
             resources.callback(self._loop.remove_reader, descriptor)
@@ -284,7 +285,7 @@ class Worker(asyncio.Protocol):
     async def _ask_for_stack(self) -> None:
         with suppress(Exception):  # the verdict stands without a stack
             if (worker := self._probe.worker()) and worker.status() != psutil.STATUS_STOPPED:
-                worker.send_signal(jobs.DUMP_SIGNAL)
+                worker.send_signal(processes.stack_signal())
                 await self._wait_for_exit(0.2)  # a signal handler cannot say that it is done
 
     def _describe_exit(self, status: int) -> str:
@@ -292,7 +293,7 @@ class Worker(asyncio.Protocol):
             return f"The worker exited with status {status}, without reporting an error."
         name = signal.Signals(-status).name if -status in set(signal.Signals) else str(-status)
         text = f"The worker was killed by {name} ({signal.strsignal(-status)})."
-        if -status == signal.SIGKILL:
+        if processes.was_killed_outright(status):
             used = (
                 f" It was last seen using {size(self._probe.memory)}." if self._probe.memory else ""
             )
@@ -304,7 +305,7 @@ class Worker(asyncio.Protocol):
 
     def _failure(self, kind: Kind, sentence: str, step: str | None) -> Failed:
         # The dump holds files, lines and function names, and never a value.
-        dump = os.pread(self._stack, 1 << 20, 0).decode(errors="replace")
+        dump = read_start(self._stack, 1 << 20).decode(errors="replace")
         threads = [each for each in dump.split("\n\n") if "in _beat_for_ever" not in each]
         stack = "\n\n".join(each for each in threads if not each.startswith("Extension modules"))
         text = self._setup.experiment.bundle.with_cells(f"{sentence}\n{stack}".strip())

@@ -8,16 +8,15 @@ itself, has a coarser one to fall back on, and is None if there is neither.
 import functools
 import logging
 import mmap
-import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from convoyfl.core.watchdog import Usage
+from convoyfl.linux import processes
 from convoyfl.protocol import jobs
 
 T = TypeVar("T")
@@ -62,7 +61,7 @@ class Probe:
         moves = [each.moved for each in everyone if each.moved is not None]
         cpu = sum(cpus) if len(cpus) == len(everyone) else None
         moved = sum(moves) if len(moves) == len(everyone) else None
-        if (cpu is None or moved is None) and _is_there(self._reaper):
+        if (cpu is None or moved is None) and processes.exists(self._reaper):
             _warn_once("stall_timeout" if cpu is not None else "stall_timeout and lost_after")
         return Usage(cpu, moved, self._own.wakeups)
 
@@ -75,9 +74,9 @@ class Probe:
         moved = _first(
             lambda: _bytes_moved(process),
             # No slow read or write goes by without a thread waking for it.
-            lambda: sum(map(_wakeups, _threads(process.pid, heartbeat))),
+            lambda: sum(map(_wakeups, processes.thread_ids(process.pid) - {heartbeat})),
         )
-        if (cpu is None or moved is None) and not _is_there(process.pid):
+        if (cpu is None or moved is None) and not processes.exists(process.pid):
             return Usage()
         return Usage(cpu, moved, _first(lambda: _wakeups(process.pid)) or 0)
 
@@ -91,10 +90,6 @@ def _first(*readings: Callable[[], T]) -> T | None:
         with suppress(Exception):
             return reading()
     return None
-
-
-def _is_there(pid: int) -> bool:
-    return os.path.exists(f"/proc/{pid}")
 
 
 def _cpu_of_threads(process: psutil.Process, heartbeat: int) -> float:
@@ -112,15 +107,11 @@ def _bytes_moved(process: psutil.Process) -> int:
     return counters.read_chars + counters.write_chars
 
 
-def _threads(pid: int, heartbeat: int) -> set[int]:
-    return set(map(int, os.listdir(f"/proc/{pid}/task"))) - {heartbeat}
-
-
 def _wakeups(thread: int) -> int:
     try:
         return sum(psutil.Process(thread).num_ctx_switches())
-    except Exception:  # the scheduler's own count of the thread's turns
-        return int(Path(f"/proc/{thread}/schedstat").read_text().split()[2])
+    except Exception:
+        return processes.times_scheduled(thread)
 
 
 @functools.cache

@@ -1,0 +1,46 @@
+"""Quicker ways to read and write large files, through the kernel's cache of them."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from convoyfl.linux import libc
+
+MOST_PARTS = 1024  # IOV_MAX: the most buffers that one system call takes
+
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+def is_cached(descriptor: int, offset: int, size: int) -> bool:
+    """Whether these bytes can most likely be read without waiting for the disk.
+
+    Only the first and the last are tried. On a system that cannot tell, the answer is False.
+    """
+    if not hasattr(os, "RWF_NOWAIT"):
+        return False
+    try:
+        for edge in (offset, offset + size - 1):
+            os.preadv(descriptor, [bytearray(1)], edge, os.RWF_NOWAIT)
+    except OSError:
+        return False
+    return True
+
+
+def write_some(descriptor: int, parts: Sequence[memoryview], offset: int) -> int:
+    """Write as much of up to `MOST_PARTS` buffers as one system call takes, and say how much.
+
+    A thread must win the GIL back after each call, so fewer are quicker. On a system that takes
+    only one buffer at a time, the first is written.
+    """
+    if hasattr(os, "pwritev"):
+        return os.pwritev(descriptor, parts, offset)
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.write(descriptor, parts[0])
+
+
+def start_writeback(descriptor: int) -> None:
+    """Set a file on its way to the disk. This does not wait, and only a sync promises anything."""
+    whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
+    with suppress(OSError):  # the sync will report a fault of the disk
+        libc.call("sync_file_range", descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
