@@ -66,7 +66,8 @@ def test_code_that_nobody_accepted_is_neither_approved_nor_run_by_an_export(
     new_federation, tmp_path
 ):
     federation = new_federation(**participants("a"), envoy_settings={"approval": "manual"})
-    site, flow = federation.envoys["a"].folder, Stateful(tmp_path, rounds=None)
+    site = federation.envoys["a"].folder
+    flow = Stateful(tmp_path, rounds=None)
 
     def decide(verdict, run):
         until_it_awaits_approval(run)
@@ -113,7 +114,8 @@ def test_an_operator_can_withdraw_the_site_from_one_run(federation, tmp_path):
 
 def test_pending_shows_the_run_that_waits_and_marks_one_that_does_not(new_federation, tmp_path):
     federation = new_federation("a", envoy_settings={"approval": "manual"})
-    site, runs = federation.envoys["a"].folder, []
+    site = federation.envoys["a"].folder
+    runs = []
 
     def pending():
         return [(each["run"], each["is_waiting"]) for each in convoy_json("envoy", "pending", site)]
@@ -155,7 +157,8 @@ def test_state_that_names_no_source_is_not_read_with_a_later_one(offered_twice):
 
 def hold_back_a_result(federation, folder, action="hold"):
     """Site b finishes its first task while the Director is away."""
-    flow, envoy = Scripted(folder, {"b:1": action}, rounds=1), federation.envoys["b"]
+    flow = Scripted(folder, {"b:1": action}, rounds=1)
+    envoy = federation.envoys["b"]
     run = start(federation, flow, policy=Policy(lost_after=60))
     until(lambda: flow.calls("b", 1))
     federation.director.stop()
@@ -170,7 +173,8 @@ def hold_back_a_result(federation, folder, action="hold"):
 def test_a_result_that_has_not_left_stays_once_the_site_has_withdrawn(
     new_federation, tmp_path, restarts
 ):
-    federation, dies_on_sending = new_federation("ab"), {"CONVOY_CRASH_AT": "envoy.after_send:1"}
+    federation = new_federation("ab")
+    dies_on_sending = {"CONVOY_CRASH_AT": "envoy.after_send:1"}
     federation.envoys["b"].stop()
     federation.envoys["b"].start(dies_on_sending)
     flow, run, envoy = hold_back_a_result(federation, tmp_path)

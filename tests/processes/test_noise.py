@@ -19,7 +19,8 @@ def all_differ(lines):
 
 @pytest.mark.parametrize("slip", [1, 2])
 def test_another_task_draws_anew_and_the_same_task_repeats(new_federation, sites, tmp_path, slip):
-    federation, flow = new_federation(sites), Releasing(tmp_path, slip)
+    federation = new_federation(sites)
+    flow = Releasing(tmp_path, slip)
     run = failure_of(federation, flow).run_id
     for scale in (2.0, 3.0, 2.0, 1.0):
         with pytest.raises(ExperimentFailed):
@@ -28,9 +29,8 @@ def test_another_task_draws_anew_and_the_same_task_repeats(new_federation, sites
         federation.envoys["a"].start()
     (tmp_path / "mended").touch()
     flow.run(resume=run, redo=True)
-    *before, first, doubled, tripled, doubled_again, as_at_first, redone = flow.noise("a")[
-        : slip + 5
-    ]
+    draws = flow.noise("a")[: slip + 5]
+    *before, first, doubled, tripled, doubled_again, as_at_first, redone = draws
     assert all_differ([*before, first, doubled, tripled])
     assert doubled_again == doubled and as_at_first == redone == first
 
@@ -38,8 +38,10 @@ def test_another_task_draws_anew_and_the_same_task_repeats(new_federation, sites
 def test_a_result_that_came_too_late_does_not_lend_its_noise_to_the_next_round(
     new_federation, sites, tmp_path
 ):
-    federation, flow = new_federation(sites, faulty_links=True), Late(tmp_path)
-    run, late = start(federation, flow, policy=Policy(lost_after=60)), federation.envoys["a"]
+    federation = new_federation(sites, faulty_links=True)
+    flow = Late(tmp_path)
+    run = start(federation, flow, policy=Policy(lost_after=60))
+    late = federation.envoys["a"]
     until((tmp_path / "began-a").exists)
     late.cut()
     (tmp_path / "go").touch()

@@ -114,7 +114,8 @@ def test_an_envoy_may_die_at_any_point(stateful, undisturbed, tmp_path, point, r
 )
 def test_a_half_written_checkpoint_is_never_used(stateful, undisturbed, tmp_path, point, repeated):
     node = stateful.director if point.startswith("director") else stateful.envoys["a"]
-    flow, torn = Stateful(tmp_path), []
+    flow = Stateful(tmp_path)
+    torn = []
 
     def tear_the_newest_blobs():
         """The model and the node's own state, just written and not yet named by the journal."""
@@ -174,7 +175,8 @@ def test_an_envoys_workers_die_with_it(federation, tmp_path, how):
 
 
 def test_a_node_ends_its_leftovers_when_it_starts(federation, tmp_path):
-    flow, envoy = Scripted(tmp_path, {"a:1": "once stubborn"}), federation.envoys["a"]
+    flow = Scripted(tmp_path, {"a:1": "once stubborn"})
+    envoy = federation.envoys["a"]
     start(federation, flow, ["a"])
     worker, *descendants = family(tmp_path, "a")
     reaper = psutil.Process(worker).ppid()
@@ -188,7 +190,8 @@ def test_a_node_ends_its_leftovers_when_it_starts(federation, tmp_path):
 
 
 def test_a_site_that_lost_its_state_fails_by_name_and_never_starts_afresh(federation, tmp_path):
-    flow, envoy = Scripted(tmp_path, {"b:2": "once hold"}, require="all"), federation.envoys["b"]
+    flow = Scripted(tmp_path, {"b:2": "once hold"}, require="all")
+    envoy = federation.envoys["b"]
     run = start(federation, flow)
     until(lambda: flow.calls("b", 2))
     envoy.kill()

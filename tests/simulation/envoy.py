@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from convoyfl.core.envoy import site as core
+from convoyfl.core.envoy import commands
 from convoyfl.core.envoy.holding import Holding, Safeguards
+from convoyfl.core.envoy.site import EnvoyCore
 from convoyfl.protocol.jobs import TaskDone
 from convoyfl.protocol.messages import Consent, TaskId, encode, heartbeat_period
 from simulation.network import Connection, new_scope
@@ -29,18 +30,28 @@ class Memory:
 
 
 class Envoy(Process):
+    """A site: its Envoy, its worker and its operator."""
+
     def __init__(self, world, name):
-        self.name, self.is_cut, self.started, self._starts = name, False, [], 0
-        self.answer = ("willing", "")  # its operator's
+        self.name = name
+        self.is_cut = False  # off from the network
+        self.started = []  # every task that a worker here has begun
+        self.answer = ("willing", "")  # its operator's, with the reason
+        self._starts = 0
         super().__init__(world)
 
     def start(self):
         self._starts += 1
         holdings = list(map(_decode, self.disk.values()))
-        self.core = core.EnvoyCore(self.name, str(self._starts), holdings, Safeguards())
-        self.life, self.connection = new_scope(), None
-        self.worker, self._transfers, self._timer = [], [], []  # scopes, none of them open
-        self._memory, self._lost_after = None, 30
+        self.core = EnvoyCore(self.name, str(self._starts), holdings, Safeguards())
+        self.connection = None
+        self.life = new_scope()
+        # Scopes too, but closed for as long as nothing of their kind is planned.
+        self.worker = []
+        self._transfers = []
+        self._timer = []
+        self._memory = None  # the worker's
+        self._lost_after = 30
         self.beat()
 
     def crash(self):
@@ -65,11 +76,13 @@ class Envoy(Process):
     def ordered(self, connection, orders):
         connection.has_brought_orders = True
         self.core.ordered(orders)
-        new_pace, self._lost_after = orders.lost_after != self._lost_after, orders.lost_after
-        self._act(new_pace)
+        has_new_pace = orders.lost_after != self._lost_after
+        self._lost_after = orders.lost_after
+        self._act(must_beat=has_new_pace)
 
     def beat(self):
-        world, connection = self.world, self.connection
+        world = self.world
+        connection = self.connection
         first = not (connection and connection.is_open and connection.to_director)
         if first:
             reachable = world.director.core and not self.is_cut
@@ -85,19 +98,38 @@ class Envoy(Process):
         event(*arguments)
         self._act()
 
-    def _act(self, beat=False):
+    def _act(self, must_beat=False):
         for command in self.core.take_commands():
             if self.is_doomed and self.meets_doom():
                 return
-            if type(command) is not str:
-                if _EFFECTS[type(command)](self, command) is False:
-                    self._act(beat)
-                    return
-            elif command == "beat":
-                beat = True
-            else:
-                (self.worker if command == "stop_worker" else self._transfers).clear()
-        if beat:
+            match command:
+                case commands.SendHeartbeat():
+                    must_beat = True  # the real link, too, sends one after all the commands
+                case commands.StopTransfers():
+                    self._transfers.clear()
+                case commands.Deliver(result):
+                    self._deliver(result)
+                case commands.Commit(holding):
+                    if not self._commit(holding):
+                        self._act(must_beat)
+                        return
+                case commands.FetchTask(holding, task):
+                    self._fetch(holding, task)
+                case commands.RunTask(task, released):
+                    self._run(task, released)
+                case commands.StartWorker(own):
+                    self._start_worker(own)
+                case commands.StopWorker():
+                    self.worker.clear()
+                case commands.Review(assignment):
+                    self._review(assignment)
+                case commands.Tidy(holding):
+                    self._write(holding)
+                case commands.RecordRefusal(failed):
+                    self.world.invariants.refused(failed.text)
+                case _:
+                    raise NotImplementedError(command)
+        if must_beat:
             self.beat()
 
     def _review(self, assignment):
@@ -106,26 +138,28 @@ class Envoy(Process):
 
         self.world.after(self.world.delay(), self.life, judge)
 
-    def _fetch(self, command):
-        if command.task.id.round % 2:  # the real one commits here only if it has files to drop
-            self._write(command.holding)
-        world, self._transfers = self.world, self._transfers or new_scope()
-        event = self.core.fetched, command.task.id, world.mishap()
-        world.after(world.delay(), self._transfers, self._tell, *event)
+    def _fetch(self, holding, task):
+        world = self.world
+        if task.id.round % 2:  # the real one commits here only if it has files to drop
+            self._write(holding)
+        self._transfers = self._transfers or new_scope()
+        failed = world.mishap()
+        world.after(world.delay(), self._transfers, self._tell, self.core.fetched, task.id, failed)
 
-    def _start_worker(self, command):
+    def _start_worker(self, own):
         world = self.world
         assert not self.worker, "a site has two workers"
-        self.worker, self._memory = new_scope(), command.own and world.unpack(command.own.graph)
+        self.worker = new_scope()
+        self._memory = own and world.unpack(own.graph)
         failed = world.mishap()
         event = (self.core.worker_failed, failed) if failed else (self.core.worker_ready,)
         world.after(world.delay(), self.worker, self._tell, *event)
 
-    def _run(self, command):
-        world, task = self.world, command.task
-        world.invariants.running(self, task.id, self._memory, command.released)
+    def _run(self, task, released):
+        world = self.world
+        world.invariants.running(self, task.id, self._memory, released)
         self.started.append(task.id)
-        self._memory = Memory(task.id, world.unpack(task.state), self._memory, command.released)
+        self._memory = Memory(task.id, world.unpack(task.state), self._memory, released)
         seconds, failed = world.outcome(self.name, task.id)
         if failed:
             world.after(seconds, self.worker, self.worker_died, failed)
@@ -134,33 +168,22 @@ class Envoy(Process):
             done = TaskDone("join", own.graph, own, [], seconds, {}, [], self._memory.fingerprint)
             world.after(seconds, self.worker, self._tell, self.core.worker_finished, done)
 
-    def _keep(self, command):
+    def _commit(self, holding):
         """False if a result that was about to be delivered has been replaced by a failure."""
         if failed := self.world.mishap():
-            return not self.core.not_kept(failed, command.holding.run)
-        self._write(command.holding)
+            return not self.core.not_kept(failed, holding.run)
+        self._write(holding)
         return True
 
     def _write(self, holding):
         self.disk[holding.run] = encode(holding)
         self.world.invariants.kept(self.name, holding)
 
-    def _deliver(self, command):
+    def _deliver(self, result):
         assert self.core.is_willing(), "a result leaves a site that has not agreed"
-        if command.result.state:
-            self.world.invariants.leaving(self.name, self.world.unpack(command.result.state))
-        if (connection := self.connection) and connection.is_open and connection.has_brought_orders:
+        if result.state:
+            self.world.invariants.leaving(self.name, self.world.unpack(result.state))
+        connection = self.connection
+        if connection and connection.is_open and connection.has_brought_orders:
             take = self.world.director.take_result
-            connection.carry("results", connection.to_director, take, command.result)
-
-
-_EFFECTS = {
-    core.Review: lambda envoy, command: envoy._review(command.assignment),
-    core.FetchTask: Envoy._fetch,
-    core.StartWorker: Envoy._start_worker,
-    core.RunTask: Envoy._run,
-    core.Keep: Envoy._keep,
-    core.Tidy: lambda envoy, command: envoy._write(command.holding),
-    core.Deliver: Envoy._deliver,
-    core.Complain: lambda envoy, command: envoy.world.invariants.refused(command.failed.text),
-}
+            connection.carry("results", connection.to_director, take, result)

@@ -1,139 +1,148 @@
-"""The Envoy's connections to the Director: one for orders and results, one for bulk bytes."""
+"""The Envoy's connection to the Director, for heartbeats, orders, results and output.
+
+The Envoy always dials, so a site needs no open port. Files travel on a connection of their own
+(`bulk`), so that a large transfer cannot hold a heartbeat up.
+"""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable
 
-from convoyfl.disk.blobs import BlobFolder
-from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
+from convoyfl.errors import ConvoyError, NameInUse
 from convoyfl.node import crashpoints
-from convoyfl.protocol.messages import (
-    Assignment,
-    Experiment,
-    Fetch,
-    Heartbeat,
-    Offer,
-    Orders,
-    Output,
-    Task,
-    TaskResult,
-    files_of,
-    heartbeat_period,
-)
+from convoyfl.protocol.messages import Heartbeat, Orders, Output, TaskResult, heartbeat_period
 from convoyfl.transport import calls, transfer
 from convoyfl.transport.connection import Backoff, Connection, Stream, connect
 from convoyfl.transport.identity import Identity
 
 log = logging.getLogger("convoyfl")
 
-_RENEWAL_CHECK = 6 * 3600.0
+_RENEWAL_CHECK = 6 * 3600.0  # seconds between looks at the certificate's expiry
+_OUTPUT_BACKLOG = 1000  # messages that may wait for the link before output is dropped
+# Before it answers a new connection, the Director may wait almost this long to hear whether an
+# earlier Envoy of the same name is still alive.
+_ADMISSION_SECONDS = 4
 
 
 class Link:
+    """Keeps a connection up, and dials again whenever it breaks or falls silent.
+
+    `heartbeat(first)` makes each heartbeat at the moment of sending, so none is ever out of date.
+    `first` says that it opens a connection.
+    """
+
     def __init__(
         self,
         identity: Identity,
         heartbeat: Callable[[bool], Heartbeat],
         on_orders: Callable[[Orders], None],
     ) -> None:
-        self.lost_after = 30.0
-        self.connected = asyncio.Event()
+        self.lost_after = 30.0  # seconds of silence until the Director gives the site up
+        self.connected = asyncio.Event()  # set once the Director has answered on this connection
         self._identity = identity
         self._heartbeat = heartbeat
         self._on_orders = on_orders
         self._beat_now = asyncio.Event()
         self._outbox: asyncio.Queue[TaskResult | Output] = asyncio.Queue()
-        self._heard = 0.0
-        self._chunk = transfer.CHUNK
-        self._bulk: Connection | None = None
-        self._bulk_owner = AsyncExitStack()
-        self._bulk_lock = asyncio.Lock()
+        self._last_heard = 0.0
 
     def beat(self) -> None:
+        """Send a heartbeat soon. Several calls in a row make only one."""
         self._beat_now.set()
 
     def send(self, message: TaskResult | Output) -> None:
-        """A result that is lost is asked for again. Output may be lost while the link is down."""
-        if isinstance(message, TaskResult) or self._outbox.qsize() < 1000:
+        """Queue a message. A lost result is asked for again, but lost output is gone."""
+        if isinstance(message, TaskResult) or self._outbox.qsize() < _OUTPUT_BACKLOG:
             self._outbox.put_nowait(message)
 
     def drop_results(self) -> None:
-        """Take back those that are still waiting for the link."""
-        for message in [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]:
+        """Take back the results that are still waiting for the link. Output keeps its order."""
+        for _ in range(self._outbox.qsize()):
+            message = self._outbox.get_nowait()
             if not isinstance(message, TaskResult):
                 self._outbox.put_nowait(message)
 
-    async def hold(self) -> None:
-        """Stay connected for ever. Raises only if the Director will not have this Envoy."""
-        backoff, last_problem = self._backoff(), ""
-        try:
-            while True:
-                try:
-                    await self._session()
-                except (PermissionError, NameInUse):
-                    raise
-                except (ConvoyError, ValueError) as error:
-                    if self.connected.is_set():
-                        backoff, last_problem = self._backoff(), ""
-                    if str(error) != last_problem:
-                        log.warning(f"{error} Trying again.")
-                    last_problem = str(error)
-                self.connected.clear()
-                await backoff.pause()
-        finally:
-            await self._bulk_owner.aclose()
+    def note_life(self) -> None:
+        """Something has come from the Director, on this connection or on the other."""
+        self._last_heard = time.monotonic()
 
-    def _backoff(self) -> Backoff:
+    def patience(self) -> float:
+        """Seconds to bear silence: so few that a new connection is up before the site is lost."""
+        return max(self.lost_after / 2, 1.0)
+
+    def new_backoff(self) -> Backoff:
+        """Pauses between tries, which stay far shorter than `lost_after`."""
         return Backoff(lambda: min(self.lost_after / 10, 1.0))
 
-    async def _session(self) -> None:
+    async def hold(self) -> None:
+        """Stay connected for ever. Raises only if the Director will not have this Envoy."""
+        backoff = self.new_backoff()
+        last_problem = ""  # so that a long outage is logged once
+        while True:
+            try:
+                await self._converse()
+            except (PermissionError, NameInUse):
+                raise
+            except (ConvoyError, ValueError) as error:
+                if self.connected.is_set():  # a new outage
+                    backoff = self.new_backoff()
+                    last_problem = ""
+                if str(error) != last_problem:
+                    log.warning(f"{error} Trying again.")
+                last_problem = str(error)
+            self.connected.clear()
+            await backoff.pause()
+
+    async def _converse(self) -> None:
+        """One connection, from dialling until the error that ends it."""
         async with (
-            connect(self._identity, self._patience()) as connection,
+            connect(self._identity, self.patience()) as connection,
             connection.open(calls.GET_TASKS) as tasks,
             connection.open(calls.SEND_TASK_RESULTS) as results,
         ):
-            self._heard = time.monotonic() + 4  # the Director may first ask after an earlier self
+            self._last_heard = time.monotonic() + _ADMISSION_SECONDS
             await transfer.together(
-                self._listen(tasks),
-                self._beat(tasks, connection),
+                self._receive_orders(tasks),
+                self._send_heartbeats(tasks, connection),
                 self._send_results(results),
                 self._notice_end(results),
-                self._renew(connection),
+                self._keep_certificate_fresh(connection),
             )
 
-    def _patience(self) -> float:
-        """Short enough that a new connection can be up before the Director gives us up."""
-        return max(self.lost_after / 2, 1.0)
-
-    async def _listen(self, tasks: Stream) -> None:
+    async def _receive_orders(self, tasks: Stream) -> None:
         while True:
             orders: Orders = await tasks.receive(None)
-            self._heard = time.monotonic()
+            self.note_life()
             if not self.connected.is_set():
                 log.info(f"Connected to the Director at {self._identity.address}.")
                 self.connected.set()
             if orders.lost_after != self.lost_after:
                 self.lost_after = orders.lost_after
-                self.beat()
+                self.beat()  # the timer that is running may be too slow for the new limit
             self._on_orders(orders)
 
-    async def _beat(self, tasks: Stream, connection: Connection) -> None:
-        first, loop = True, asyncio.get_running_loop()
+    async def _send_heartbeats(self, tasks: Stream, connection: Connection) -> None:
+        first = True
         while True:
             self._beat_now.clear()
-            asked = time.monotonic()
+            sent_at = time.monotonic()
             try:
-                async with asyncio.timeout(self.lost_after + 4):
+                async with asyncio.timeout(self.lost_after + _ADMISSION_SECONDS):
                     await tasks.send(self._heartbeat(first))
             except TimeoutError:
                 raise connection.unreachable("it takes nothing from us") from None
-            first, timer = False, loop.call_later(heartbeat_period(self.lost_after), self.beat)
-            await self._beat_now.wait()
-            timer.cancel()
-            if asked - self._heard > self._patience():
+            first = False
+            await self._until_next_heartbeat()
+            # Silence is counted only up to the last heartbeat, which has had time for its answer.
+            # So a pause of this process is not blamed on the Director.
+            if sent_at - self._last_heard > self.patience():
                 raise connection.unreachable("it has fallen silent")
+
+    async def _until_next_heartbeat(self) -> None:
+        timer = asyncio.get_running_loop().call_later(heartbeat_period(self.lost_after), self.beat)
+        await self._beat_now.wait()
+        timer.cancel()
 
     async def _send_results(self, results: Stream) -> None:
         await self.connected.wait()  # not before the Director has accepted this Envoy
@@ -144,91 +153,11 @@ class Link:
                 crashpoints.reach("envoy.after_send")
 
     async def _notice_end(self, results: Stream) -> None:
+        """The Director sends nothing on this stream, but only a reader learns that it has ended."""
         await results.receive(None)
 
-    async def _renew(self, connection: Connection) -> None:
+    async def _keep_certificate_fresh(self, connection: Connection) -> None:
         await self.connected.wait()
         while True:
             await connection.renew_certificate()
             await asyncio.sleep(_RENEWAL_CHECK)
-
-    # Bulk bytes
-
-    async def get_experiment(self, assignment: Assignment) -> Experiment:
-        found: list[Experiment] = []
-
-        async def attempt(connection: Connection) -> None:
-            # One message, so it may take longer on each try in place of being cut smaller.
-            patience = self.lost_after * transfer.CHUNK / self._chunk
-            found.append(await connection.ask(calls.GET_EXPERIMENT, assignment, patience))
-
-        await self._persist(attempt)
-        return found[0]
-
-    async def download(self, task: Task, folder: BlobFolder) -> None:
-        blobs, suspect = task.files(), False
-
-        async def attempt(connection: Connection) -> None:
-            nonlocal suspect
-            wanted = folder.wanted(blobs.values())
-            async with connection.open(calls.GET_BLOBS) as stream:
-
-                async def next_chunk() -> bytes:
-                    data = await stream.receive_bytes(None if suspect else self.lost_after)
-                    self._note_life()
-                    return data
-
-                await stream.send(Fetch(task.id, wanted, self._chunk, suspect))
-                try:
-                    await transfer.receive_files(folder, blobs, wanted, next_chunk)
-                except transfer.Corrupt:
-                    if suspect:
-                        raise
-                    suspect = True
-                    raise Unreachable("A file failed its checksum.") from None
-
-        await self._persist(attempt)
-
-    async def upload(self, result: TaskResult, folder: BlobFolder) -> None:
-        offer = Offer(result.task.run, result.task, list(files_of(result.state).values()))
-        await self._persist(
-            lambda connection: transfer.upload(
-                connection, offer, folder.path, self.lost_after, self._chunk, self._note_life
-            )
-        )
-
-    def _note_life(self) -> None:
-        self._heard = time.monotonic()
-
-    async def _persist(self, attempt: Callable[[Connection], Awaitable[None]]) -> None:
-        """Try until it works or new orders cancel it. No fault of the link is raised."""
-        backoff = self._backoff()
-        while True:
-            await self.connected.wait()
-            started = time.monotonic()
-            try:
-                await attempt(await self._bulk_connection())
-            except StorageError:
-                raise
-            except ValueError as error:  # past a limit, so no further try would do better
-                raise StorageError(str(error)) from None
-            except (ConvoyError, PermissionError) as error:
-                if getattr(error, "errno", None):  # our own disk's refusal, not the Director's
-                    raise
-                log.info(f"A transfer was interrupted: {error}")
-                if time.monotonic() - started >= self.lost_after:
-                    self._chunk = transfer.smaller(self._chunk)
-                self._bulk = None
-                await backoff.pause()
-            else:
-                if time.monotonic() - started < self.lost_after / 8:
-                    self._chunk = min(2 * self._chunk, transfer.CHUNK)
-                return
-
-    async def _bulk_connection(self) -> Connection:
-        async with self._bulk_lock:
-            if self._bulk is None:
-                await self._bulk_owner.aclose()
-                opening = connect(self._identity, self._patience())
-                self._bulk = await self._bulk_owner.enter_async_context(opening)
-            return self._bulk

@@ -1,25 +1,66 @@
 """What a site's operator can see and decide. It works on the folder, with or without its Envoy."""
 
-import difflib
 from pathlib import Path
-from typing import Any
-
-import msgspec
+from typing import TypedDict
 
 from convoyfl.core.envoy.holding import Holding
 from convoyfl.disk.files import files_under
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
-from convoyfl.envoy.records import ACTIVITY, REQUESTS, SOURCES
+from convoyfl.envoy.records import REQUESTS, SOURCES, Request, VerdictWord
+from convoyfl.envoy.source_text import as_text, changes
 from convoyfl.errors import ConvoyError
 from convoyfl.node.folder import is_running, operator_name, ring
 from convoyfl.node.journal import sqlite, witness
-from convoyfl.protocol.messages import Bundle
 from convoyfl.text import nearest_run
 from convoyfl.transport.identity import AUTHORITY_KEY, CARD, Identity
 
+_SHORTEST_HASH = 6  # characters that may name a source
+
+
+class RunRow(TypedDict):
+    """A run as `convoy envoy status` shows it."""
+
+    run: str
+    owner: str
+    source: str | None
+    state: str
+    results_sent: int
+    bytes_sent: int
+    attributes_sent: dict[str, str]
+    private_attributes_kept: list[str]
+    files_kept: int
+
+
+class ErrorRow(TypedDict):
+    """An error as `convoy envoy errors` shows it."""
+
+    time: float
+    run: str
+    round: int
+    step: str | None
+    text: str
+
+
+class PendingRow(TypedDict):
+    """A source as `convoy envoy pending` shows it."""
+
+    run: str
+    is_waiting: bool  # the run is waiting for the site at this moment
+    owner: str
+    flow: str
+    source: str
+    text: str
+    diff: str | None  # from the source that was last approved, if there is one
+
 
 class Site:
+    """An Envoy's folder, opened by one of the operator's commands.
+
+    A decision is committed to the journal, and then the folder's doorbell is rung. A running Envoy
+    follows it at once, and any other when it starts. Bad input raises a `ConvoyError`.
+    """
+
     def __init__(self, folder: Path) -> None:
         has_run = any((folder / name).exists() for name in (sqlite.FILE, witness.NAME))
         if not has_run and not (folder / CARD).exists():
@@ -35,68 +76,100 @@ class Site:
     def close(self) -> None:
         self.journal.close()
 
+    # Seeing
+
     def activity(self) -> tuple[str | None, str]:
-        found = self.journal.get(ACTIVITY, 1) if is_running(self.folder) else None
+        """The run that the Envoy is assigned to, if any, and what it is doing, in words."""
+        found = self.journal.activity() if is_running(self.folder) else None
         return (found.run, found.doing) if found else (None, "not running")
 
-    def runs(self) -> list[dict[str, Any]]:
-        current = self.activity()[0]
+    def current_run(self) -> str | None:
+        run, _ = self.activity()
+        return run
+
+    def require(self, run: str) -> str:
+        """The hash of the run's latest source. Raises if the site has had no such run."""
+        source = self.journal.source_of(run)
+        if source is None:
+            runs = list(self.journal.all(REQUESTS))
+            hint = nearest_run(run, runs) or f" `convoy envoy status {self.folder}` lists them."
+            raise ConvoyError(f"This site has had no run {run!r}.{hint}")
+        return source
+
+    def runs(self) -> list[RunRow]:
+        """Every run that the site has taken part in and has not deleted, the oldest first."""
+        current = self.current_run()
+        holdings = [holding for holding in self.journal.holdings() if not holding.is_deleted]
+        return [self._run_row(holding, holding.run == current) for holding in holdings]
+
+    def _run_row(self, holding: Holding, is_current: bool) -> RunRow:
+        own = holding.last_state()
+        return RunRow(
+            run=holding.run,
+            owner=holding.owner,
+            source=self.journal.source_of(holding.run),
+            state="running" if is_current else _state_of(holding),
+            results_sent=holding.results_sent,
+            bytes_sent=holding.bytes_sent,
+            attributes_sent=holding.attributes_sent,
+            private_attributes_kept=own.changed if own else [],
+            files_kept=len(files_under(self.files.work(holding.run))),
+        )
+
+    def errors(self, run: str | None) -> list[ErrorRow]:
+        """The errors of one run, or of all, the oldest first."""
+        errors = [each for each in self.journal.errors() if run is None or each.run == run]
+        if run is not None and not errors:
+            self.require(run)  # a mistyped id must not pass for a run without errors
         return [
-            {
-                "run": holding.run,
-                "owner": holding.owner,
-                "source": self.journal.source_of(holding.run),
-                "state": "running" if holding.run == current else _state_of(holding),
-                "results_sent": holding.results_sent,
-                "bytes_sent": holding.bytes_sent,
-                "attributes_sent": holding.attributes_sent,
-                "private_attributes_kept": holding.states[-1][1].changed if holding.states else [],
-                "files_kept": len(files_under(self.files.work(holding.run))),
-            }
-            for holding in self.journal.holdings()
-            if not holding.is_deleted
+            ErrorRow(time=each.time, run=each.run, round=each.round, step=each.step, text=each.text)
+            for each in errors
         ]
 
-    def errors(self, run: str | None) -> list[dict[str, Any]]:
-        errors = [each for each in self.journal.errors() if run in (None, each.run)]
-        if run is not None and not errors:
-            self.require(run)
-        return [msgspec.structs.asdict(each) for each in errors]
-
-    def pending(self) -> list[dict[str, Any]]:
+    def pending(self) -> list[PendingRow]:
         """Each source that awaits a decision, in full and as changed from the last approved."""
-        approved = self.journal.sources_that_are("approved")[-1:]
-        before = _as_text(self.journal.bundle(approved[0])).splitlines() if approved else None
-        found = []
-        for run, owner, source in self._awaiting():
+        approved = self.journal.sources_that_are("approved")
+        last_approved = self.journal.bundle(approved[-1]) if approved else None
+        current = self.current_run()
+        rows = []
+        for source, (run, request) in self._awaiting().items():
             bundle = self.journal.bundle(source)
-            text, diff = _as_text(bundle), None
-            if before is not None:
-                lines = difflib.unified_diff(
-                    before, text.splitlines(), approved[0][:12], source[:12], lineterm=""
-                )
-                diff = "\n".join(lines)
-            found.append(
-                {
-                    "run": run,
-                    "is_waiting": run == self.activity()[0],
-                    "owner": owner,
-                    "flow": bundle.flow_class,
-                    "source": source,
-                    "text": text,
-                    "diff": diff,
-                }
+            diff = None
+            if last_approved:
+                diff = changes(last_approved, bundle, approved[-1][:12], source[:12])
+            row = PendingRow(
+                run=run,
+                is_waiting=run == current,
+                owner=request.owner,
+                flow=bundle.flow_class,
+                source=source,
+                text=as_text(bundle),
+                diff=diff,
             )
-        return found
+            rows.append(row)
+        return rows
 
-    def decide(self, which: str | None, verdict: str) -> str:
-        """`which` is a run's id or the start of a hash. None means the one that waits."""
-        if which is None:
-            sources = {source for *_, source in self._awaiting()}
-        else:
-            known = (source for source, _ in self.journal.scan(SOURCES))
-            sources = {each for each in known if len(which) >= 6 and each.startswith(which)}
-            sources |= set(filter(None, [self.journal.source_of(which)]))
+    def _awaiting(self) -> dict[str, tuple[str, Request]]:
+        """One run for each pending source: that which waits now, or else the latest."""
+        current = self.current_run()
+        pending = self.journal.sources_that_are("pending")
+        requests = self.journal.all(REQUESTS)
+        by_source = {}
+        # The preferred run comes last, and so takes the place of any other with its source.
+        for run in sorted(requests, key=lambda run: (run == current, requests[run].time)):
+            request = requests[run]
+            if request.source in pending and not request.withdrawn:
+                by_source[request.source] = (run, request)
+        return by_source
+
+    # Deciding
+
+    def decide(self, which: str | None, verdict: VerdictWord) -> str:
+        """Approve or reject a source, and return its hash.
+
+        `which` is a run's id or the start of a hash. None means the one source that waits.
+        """
+        sources = self._sources_named(which)
         if len(sources) != 1:
             raise ConvoyError(
                 f"{len(sources) or 'No'} sources match. Name one by the hash that "
@@ -114,8 +187,26 @@ class Site:
         ring(self.folder)
         return source
 
+    def _sources_named(self, which: str | None) -> set[str]:
+        if which is None:
+            return set(self._awaiting())
+        sources = set()
+        if len(which) >= _SHORTEST_HASH:
+            known = (source for source, _ in self.journal.scan(SOURCES))
+            sources = {source for source in known if source.startswith(which)}
+        if of_run := self.journal.source_of(which):
+            sources.add(of_run)
+        return sources
+
+    def _may_have_been_replaced(self, which: str | None) -> bool:
+        """Whether `which` could have meant another source when the operator read it."""
+        if which is not None:
+            return self.journal.times_offered(which) > 1
+        return len(self.journal.sources_that_are("pending")) > 1
+
     def leave(self, run: str | None) -> str:
-        run = run or self.activity()[0]
+        """Withdraw the site from a run for good, and return its id. None means the current one."""
+        run = run or self.current_run()
         if run is None:
             raise ConvoyError("This site is in no run now. Name the run to leave.")
         self.require(run)
@@ -135,9 +226,13 @@ class Site:
         ring(self.folder)
 
     def delete(self, run: str) -> bool:
-        """Returns whether the run's content has also gone from the journal's files by now."""
+        """Remove the run's states, files and errors. Raises while the site takes part in it.
+
+        Returns whether their last traces have gone from the journal's files too. Another reader of
+        the journal can delay that.
+        """
         self.require(run)
-        if run == self.activity()[0] and not self.journal.has_left(run):
+        if run == self.current_run() and not self.journal.has_left(run):
             raise ConvoyError(
                 f"Run {run} is going on here. First: convoy envoy leave {self.folder} {run}"
             )
@@ -149,52 +244,11 @@ class Site:
         ring(self.folder)
         return is_scrubbed
 
-    def _may_have_been_replaced(self, which: str | None) -> bool:
-        if which is not None:
-            return self.journal.times_offered(which) > 1
-        return len(self.journal.sources_that_are("pending")) > 1
-
-    def _awaiting(self) -> list[tuple[str, str, str]]:
-        """One run for each pending source: that which waits now, or else the latest."""
-        current = self.activity()[0]
-        pending = self.journal.sources_that_are("pending")
-        requests = sorted(
-            self.journal.all(REQUESTS).items(), key=lambda each: (each[0] == current, each[1].time)
-        )
-        by_source = {
-            request.source: (run, request.owner, request.source)
-            for run, request in requests
-            if request.source in pending and not request.withdrawn
-        }
-        return list(by_source.values())
-
-    def require(self, run: str) -> str:
-        source = self.journal.source_of(run)
-        if source is None:
-            runs = list(self.journal.all(REQUESTS))
-            hint = nearest_run(run, runs) or f" `convoy envoy status {self.folder}` lists them."
-            raise ConvoyError(f"This site has had no run {run!r}.{hint}")
-        return source
-
 
 def _state_of(holding: Holding) -> str:
+    """In words, for a run that is not the current one."""
     if holding.is_damaged:
         return "damaged"
     if holding.lacks_last_state and holding.states:
         return "over, outdated"
     return "over" if holding.settled else "resumable"
-
-
-def _as_text(bundle: Bundle) -> str:
-    """All of a bundle that will be executed or installed."""
-    parts = [f"# flow: {bundle.main}.{bundle.flow_class}"]
-    wanted = [*bundle.requirements, *filter(None, bundle.needs.values())]
-    parts += [f"# requires: {requirement!r}" for requirement in wanted]
-    parts += [f"# imports: {', '.join(bundle.imports)}"] if bundle.imports else []
-    parts += [f"# its state may call: {name!r}" for name in bundle.trusted_types]
-    for module in bundle.modules:
-        parts += ["", f"# ===== module {module.name} =====", module.source.rstrip()]
-    if bundle.values:
-        parts += ["", "# ===== set from outside the top level ====="]
-        parts += [f"{name.replace(':', '.')} = {text}" for name, text in bundle.values.items()]
-    return "\n".join(parts)

@@ -10,8 +10,10 @@ from convoyfl.transport.identity import Identity
 
 @dataclass(frozen=True)
 class EnvoyPlan:
-    folder: Path
-    work_root: Path
+    """An Envoy's folders, identity and settings, none of which change while it runs."""
+
+    folder: Path  # holds the journal and the runs' states
+    work_root: Path  # holds the steps' working directories; mostly the same as `folder`
     identity: Identity
     settings: EnvoySettings
     private: PrivateSource

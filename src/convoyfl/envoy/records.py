@@ -1,4 +1,6 @@
-"""The tables of an Envoy's journal."""
+"""The tables of an Envoy's journal. Their names and fields are part of the storage format."""
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -6,23 +8,29 @@ from convoyfl.core.envoy.holding import Holding
 from convoyfl.node.journal.tables import Table
 from convoyfl.protocol.messages import Bundle
 
+VerdictWord = Literal["pending", "approved", "rejected"]
+
 
 class Verdict(Struct):
-    word: str  # "pending", "approved" or "rejected"
-    decided: float
+    """What the operator has said of a source, or that the operator has yet to say."""
+
+    word: VerdictWord
+    decided: float  # when, in seconds since the epoch
 
 
 class Request(Struct):
-    """A run that the site was invited to."""
+    """A run that the site was assigned to, whatever it answered."""
 
     owner: str
-    source: str  # the hash of the latest
+    source: str  # the hash of the latest source that the run came with
     time: float
-    withdrawn: bool = False
-    times_offered: int = 1  # how often it has come with a source that it did not have just before
+    withdrawn: bool = False  # the operator has left the run
+    times_offered: int = 1  # 1 for the first source, and 1 more for each change of source
 
 
 class Error(Struct):
+    """A failure at this site, with the full text that may not have left it."""
+
     time: float
     run: str
     round: int
@@ -31,6 +39,8 @@ class Error(Struct):
 
 
 class Activity(Struct):
+    """What the running Envoy is doing, for commands in other processes to read."""
+
     run: str | None
     doing: str
 

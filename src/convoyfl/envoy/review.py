@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from convoyfl.envoy.bulk import BulkLink
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.link import Link
 from convoyfl.envoy.plan import EnvoyPlan
@@ -14,43 +15,65 @@ from convoyfl.protocol.messages import Assignment, Bundle, Consent, Experiment, 
 
 
 class Reviewer:
-    """Fetches an assignment's experiment, judges it, and prepares its packages."""
+    """Fetches an assignment's experiment, judges it, and prepares its packages.
+
+    The answer goes to `decided`. If packages must be installed, a "deciding" comes before it. Any
+    error on the way makes the answer a refusal.
+    """
 
     def __init__(
-        self, plan: EnvoyPlan, journal: Journal, link: Link, decided: Callable[[Consent], None]
+        self,
+        plan: EnvoyPlan,
+        journal: Journal,
+        link: Link,
+        bulk: BulkLink,
+        decided: Callable[[Consent], None],
     ) -> None:
         self.experiment: Experiment | None = None
         self.python = ""  # the interpreter that has the experiment's packages
-        self.task: asyncio.Future[None] | None = None
         self._plan = plan
         self._journal = journal
         self._link = link
+        self._bulk = bulk
         self._decided = decided
+        self._review: asyncio.Future[None] | None = None
 
     def start(self, assignment: Assignment, is_taking_part: bool = False) -> None:
-        if self.task:
-            self.task.cancel()
-        self.task = background.start(self._decide(assignment, is_taking_part))
+        """Judge anew. A site that `is_taking_part` gets an answer only if it must stop."""
+        self._cancel()
+        self._review = background.start(self._decide(assignment, is_taking_part))
 
     def forget(self) -> None:
+        """Give up the review, and fetch the experiment anew for the next."""
         self.experiment = None
-        if self.task:
-            self.task.cancel()
+        self._cancel()
+
+    async def close(self) -> None:
+        if self._review:
+            self._review.cancel()
+            await asyncio.wait([self._review])
+
+    def _cancel(self) -> None:
+        if self._review:
+            self._review.cancel()
 
     async def _decide(self, assignment: Assignment, is_taking_part: bool) -> None:
-        site, settings = self._plan.identity.name, self._plan.settings
+        site = self._plan.identity.name
         try:
-            self.experiment = self.experiment or await self._link.get_experiment(assignment)
-            consent = judge(assignment, self.experiment.bundle, site, settings, self._journal)
+            if self.experiment is None:
+                self.experiment = await self._bulk.get_experiment(assignment)
+            bundle = self.experiment.bundle
+            consent = judge(assignment, bundle, site, self._plan.settings, self._journal)
             if consent.answer == "willing":
                 if is_taking_part:
                     return
-                consent = await self._prepare(assignment, self.experiment.bundle)
+                consent = await self._prepare(assignment, bundle)
         except Exception as error:
             consent = Consent(assignment, "refused", supervision_failure(error).text)
         self._decided(consent)
 
     async def _prepare(self, assignment: Assignment, bundle: Bundle) -> Consent:
+        """Find or install the packages. If they are lacking, the consent's reason says so."""
         plan = self._plan
         found = await environment.prepare(
             bundle,
@@ -68,7 +91,10 @@ class Reviewer:
 def judge(
     assignment: Assignment, bundle: Bundle, site: str, settings: EnvoySettings, journal: Journal
 ) -> Consent:
-    run, owner, source = assignment.run, assignment.owner, bundle.source_hash
+    """The site's answer as things stand. The journal gets what the operator needs to change it."""
+    run = assignment.run
+    owner = assignment.owner
+    source = bundle.source_hash
     if settings.users is not None and owner not in settings.users:
         journal.audit(owner, "was refused", f"run {run}, as not in `users`")
         reason = (

@@ -34,14 +34,18 @@ async def serve(plan: EnvoyPlan, on_ready: Callable[[], None]) -> None:
 
 
 def _monitored(plan: EnvoyPlan, envoy: Envoy) -> AbstractContextManager[None]:
+    """Serves metrics and probes within the block, if the settings name a port."""
     if plan.settings.monitoring_port is None:
         return nullcontext()
+    # Imported here, so that an Envoy without the port does not load the metrics library.
     from convoyfl.envoy.metrics import EnvoyMetrics
     from convoyfl.node.monitoring.metrics import node_registry
     from convoyfl.node.monitoring.port import operators_port
 
-    registry, connected = node_registry("envoy", plan.folder), envoy.link.connected
-    envoy.observer = EnvoyMetrics(envoy.core, envoy.link, plan.identity, registry).observe
+    registry = node_registry("envoy", plan.folder)
+    metrics = EnvoyMetrics(envoy.core, envoy.link, plan.identity, registry)
+    envoy.reporter.observer = metrics.observe
+    connected = envoy.link.connected
     return operators_port(
         plan.settings.monitoring_host,
         plan.settings.monitoring_port,

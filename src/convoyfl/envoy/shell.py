@@ -1,254 +1,223 @@
-"""The shell around the Envoy's core."""
+"""The shell around the Envoy's core: it passes events in, and carries the commands out.
+
+All of it runs on one event loop, and no command waits. What takes time is handed to a part that
+does it in the background (`Reviewer`, `Transfers`, `Supervision`) and reports back as an event.
+"""
 
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import assert_never
 
 from msgspec.structs import replace
 
-from convoyfl.core.envoy import site as core
+from convoyfl.core.envoy import commands
 from convoyfl.core.envoy.holding import Holding, Safeguards
+from convoyfl.core.envoy.site import EnvoyCore
+from convoyfl.envoy.bulk import BulkLink
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.link import Link
 from convoyfl.envoy.load import LoadMeter
 from convoyfl.envoy.plan import EnvoyPlan
+from convoyfl.envoy.reporting import Reporter
 from convoyfl.envoy.review import Reviewer
-from convoyfl.errors import Failure, StorageError
+from convoyfl.envoy.supervision import Supervision
+from convoyfl.envoy.transfers import Transfers
+from convoyfl.errors import StorageError
 from convoyfl.node import background, crashpoints
-from convoyfl.node.supervisor.loop import Listener, supervise
-from convoyfl.node.supervisor.process import Worker, WorkerPaths, supervision_failure
 from convoyfl.node.supervisor.turns import Turns
 from convoyfl.protocol.jobs import Failed, Ready, Reply, Setup, TaskDone, Work
-from convoyfl.protocol.messages import (
-    Consent,
-    Heartbeat,
-    Orders,
-    Output,
-    OwnState,
-    Task,
-    TaskResult,
-    files_of,
-)
+from convoyfl.protocol.messages import Consent, Heartbeat, Orders, OwnState, Task, TaskId
 
 log = logging.getLogger("convoyfl")
 
 
 class Envoy:
+    """A site's core, wired to its disk, its links and its worker.
+
+    It goes on from whatever the journal holds. It does nothing until `link.hold()` is awaited.
+    """
+
     def __init__(self, plan: EnvoyPlan, journal: Journal) -> None:
         self._plan = plan
-        self._site = plan.identity.name
         self._journal = journal
         self._files = SiteFiles.create(plan.folder, plan.work_root)
-        holdings = journal.holdings()
-        for run in (holding.run for holding in holdings if holding.is_damaged):
-            log.error("This site's stored record of the run is damaged.", extra={"run": run})
-        self._files.sweep_at_start(holdings)
-        journal.hold_reserve()
+        site = plan.identity.name
         self._safeguards = Safeguards(
-            plan.settings.type_rule(self._site), plan.settings.error_detail == "safe"
+            types=plan.settings.type_rule(site), safe_errors=plan.settings.error_detail == "safe"
         )
-        self.core = core.EnvoyCore(self._site, secrets.token_hex(8), holdings, self._safeguards)
-        self.load = LoadMeter(self._heartbeat)
-        self.link = Link(plan.identity, self.load.heartbeat, self._ordered)
-        self.observer: Callable[[TaskDone | Failed], None] | None = None
-        self._reviewer = Reviewer(plan, journal, self.link, self._decided)
-        self._worker: Worker | None = None
-        self._supervisor: asyncio.Future[None] | None = None
+        self.core = EnvoyCore(site, secrets.token_hex(8), self._recover(), self._safeguards)
+
+        self.reporter = Reporter(site, self.core, journal)
+        self.load = LoadMeter()
+        self.link = Link(plan.identity, self._heartbeat, self._ordered)
+        self._bulk = BulkLink(plan.identity, self.link)
+        self._transfers = Transfers(
+            self.link, self._bulk, self._files, self._fetched, self._upload_failed
+        )
+        self._reviewer = Reviewer(plan, journal, self.link, self._bulk, self._decided)
+        # Workers and tidying take turns, so that no file is removed under a live worker.
         self._turns = Turns(on_idle=self.link.beat)
-        self._transfer: asyncio.Future[None] | None = None
-        self._last_setup: Setup | None = None
-        self._note_activity(None, "waiting")
+        self._supervision = Supervision(
+            plan, journal, self._files, self.link, self._turns, self._replied
+        )
+        self.reporter.activity(None, "waiting")
+
+    def _recover(self) -> list[Holding]:
+        """Read the holdings, and clear away what a crash may have left beside them."""
+        holdings = self._journal.holdings()
+        for holding in holdings:
+            if holding.is_damaged:
+                text = "This site's stored record of the run is damaged."
+                log.error(text, extra={"run": holding.run})
+        self._files.sweep_at_start(holdings)
+        self._journal.hold_reserve()
+        return holdings
 
     async def close(self) -> None:
-        tasks = [t for t in (self._reviewer.task, self._transfer) if t]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(self._turns.cancel(), *tasks, return_exceptions=True)
+        """End all work. When this returns, the worker and all that it started are gone."""
+        await asyncio.gather(
+            self._turns.cancel(),
+            self._reviewer.close(),
+            self._transfers.close(),
+            return_exceptions=True,
+        )
+        await self._bulk.close()
 
-    def operator_decided(self) -> None:
-        assignment = self.core.assignment
-        current = assignment.run if assignment and self.core.is_willing() else None
-        for run in [run for run in self.core.holdings if run != current]:
-            if (stored := self._journal.holding(run)) and stored.is_deleted:
-                self.core.forget(stored)
-        self._journal.scrub()  # in case a reader held the command's own up
-        setup = self._last_setup
-        if setup and setup.run == current and self._accepted(setup) != setup.accepted_build:
-            self._last_setup = None
-            self.core.data_accepted()
-            self._act()
-        if assignment:
-            self._reviewer.start(assignment, is_taking_part=current is not None)
-
-    def _accepted(self, setup: Setup) -> str | None:
-        return self._journal.accepted_build(setup.run, setup.own)
+    # Events
 
     def _heartbeat(self, first: bool) -> Heartbeat:
-        # Not waiting until a dismissed worker has really gone, and its GPU memory with it.
-        return replace(self.core.heartbeat(first), busy=self._turns.is_busy)
+        # The site is busy until a dismissed worker has really gone, and its GPU memory with it.
+        return replace(self.core.heartbeat(first), busy=self._turns.is_busy, load=self.load.take())
 
     @background.vital()
     def _ordered(self, orders: Orders) -> None:
         if orders.time_to_quit and self.core.assignment:
-            log.info("The run has ended; waiting for the next.", extra=self._context())
-            self._note_activity(None, "waiting")
+            self.reporter.info("The run has ended; waiting for the next.")
+            self.reporter.activity(None, "waiting")
             self._reviewer.forget()
         self.core.ordered(orders)
         self._act()
+
+    def _decided(self, consent: Consent) -> None:
+        if consent.assignment != self.core.assignment:
+            return
+        doing = "taking part" if consent.answer == "willing" else consent.reason
+        self.reporter.info(f"Invited by {consent.assignment.owner}: {doing}")
+        self.reporter.activity(consent.assignment.run, doing)
+        self.core.reviewed(consent)
+        self._act()
+
+    def _fetched(self, task: TaskId, error: Exception | None) -> None:
+        self.core.fetched(task, self.reporter.own_failure(error) if error else None)
+        self._act()
+
+    def _upload_failed(self, run: str, error: Exception) -> None:
+        self.core.not_kept(self.reporter.own_failure(error), run)
+        self._act()
+
+    def _replied(self, reply: Reply) -> None:
+        match reply:
+            case TaskDone():
+                self.reporter.finished(reply)
+                self.core.worker_finished(reply)
+                if crashpoints.RESTARTS_WORKERS:
+                    self.core.retire_worker()
+            case Ready():
+                self.core.worker_ready()
+            case Failed():
+                self.reporter.failure(reply)
+                self.core.worker_failed(reply)
+        self._act()
+
+    def operator_decided(self) -> None:
+        """One of the operator's commands has changed the journal. Find out what, and follow it."""
+        assignment = self.core.assignment
+        active_run = assignment.run if assignment and self.core.is_willing() else None
+        for run in list(self.core.holdings):
+            if run != active_run and (stored := self._journal.holding(run)) and stored.is_deleted:
+                self.core.forget(stored)
+        self._journal.scrub()  # a reader may have kept the command from doing so
+        if active_run and self._supervision.take_new_acceptance(active_run):
+            self.core.data_accepted()
+            self._act()
+        if assignment:
+            self._reviewer.start(assignment, is_taking_part=active_run is not None)
+
+    # Commands
 
     @background.vital()  # commands that were taken from the core and then lost would hang the run
     def _act(self) -> None:
         for command in self.core.take_commands():
             match command:
-                case core.RunTask(task, released):
-                    assert self._worker
-                    self._worker.send(Work(task, released))
-                case core.FetchTask(holding, task):
+                case commands.FetchTask(holding, task):
                     self._fetch(holding, task)
-                case core.Keep(holding):
-                    if not self._keep(holding):
-                        self._act()
+                case commands.RunTask(task, released):
+                    self._supervision.send(Work(task, released))
+                case commands.Commit(holding):
+                    if not self._commit(holding):
+                        self._act()  # the core's new commands take the place of the rest
                         return
-                case core.Deliver(result):
-                    self._deliver(result)
-                case core.Complain(failed):
-                    self._record_error(failed)
-                case "stop_transfers":
-                    if self._transfer:
-                        self._transfer.cancel()
-                    self._transfer = None
-                    self.link.drop_results()
-                case "beat":
+                case commands.Deliver(result):
+                    self._transfers.deliver(result)
+                case commands.StopTransfers():
+                    self._transfers.stop()
+                case commands.SendHeartbeat():
                     self.link.beat()
-                case "stop_worker":
-                    if self._supervisor:
-                        self._supervisor.cancel()
-                    self._supervisor = self._worker = None
-                case core.StartWorker(own):
-                    self._start_worker(own)
-                case core.Review(assignment):
+                case commands.StartWorker(own):
+                    self._supervision.start(self._setup(own), self._reviewer.python)
+                case commands.StopWorker():
+                    self._supervision.stop()
+                case commands.Review(assignment):
                     self._reviewer.forget()
                     self._reviewer.start(assignment)
-                case core.Tidy(holding):
+                case commands.Tidy(holding):
                     self._turns.add(partial(self._tidy, holding))
-
-    def _decided(self, consent: Consent) -> None:
-        if consent.assignment != self.core.assignment:
-            return
-        doing = consent.reason if consent.answer != "willing" else "taking part"
-        log.info(f"Invited by {consent.assignment.owner}: {doing}", extra=self._context())
-        self._note_activity(consent.assignment.run, doing)
-        self.core.reviewed(consent)
-        self._act()
-
-    # Transfers
+                case commands.RecordRefusal(failed):
+                    self.reporter.failure(failed)
+                case _:
+                    assert_never(command)
 
     def _fetch(self, holding: Holding, task: Task) -> None:
-        log.info("task received", extra=self._context())
+        self.reporter.info("task received")
         crashpoints.reach("envoy.after_task")
-        folder = self._files.blobs(task.id.run)
-        is_here = False
+        needed = holding.files() | task.files()
+        # Commit before any file goes, or the journal could name one that is gone.
+        commit = partial(self._journal.keep, holding)
         with suppress(StorageError, OSError):  # the download will report what is wrong
-            # Commit first, or the journal could name a file that is gone.
-            folder.make_spares(holding.files() | task.files(), partial(self._journal.keep, holding))
-        with suppress(OSError):
-            is_here = all(map(folder.has, task.files().values()))
-        if is_here:
-            self.core.fetched(task.id)
-            self._act()
-            return
+            self._files.blobs(holding.run).make_spares(needed, commit)
+        self._transfers.fetch(task)
 
-        async def fetch() -> None:
-            try:
-                await self.link.download(task, folder)
-                failed = None
-            except Exception as error:
-                failed = self._own_failure(error)
-            self._transfer = None
-            self.core.fetched(task.id, failed)
-            self._act()
-
-        self._transfer = background.start(fetch())
-
-    def _deliver(self, result: TaskResult) -> None:
-        async def upload() -> None:
-            try:
-                await self.link.upload(result, self._files.blobs(result.task.run))
-                crashpoints.reach("envoy.after_upload")
-                self.link.send(result)
-            except Exception as error:
-                self.core.not_kept(self._own_failure(error), result.task.run)
-            self._transfer = None
-            self._act()
-
-        if not files_of(result.state):
-            self.link.send(result)
-        elif self._transfer is None:
-            self._transfer = background.start(upload())
-
-    # Storage
-
-    def _keep(self, holding: Holding) -> bool:
+    def _commit(self, holding: Holding) -> bool:
         """False if a result that was about to be delivered has been replaced by a failure."""
         try:
             crashpoints.reach("envoy.before_commit")
             self._journal.keep(holding)
             crashpoints.reach("envoy.after_commit")
         except StorageError as error:
-            self._journal.spend_reserve()
-            return not self.core.not_kept(self._own_failure(error), holding.run)
+            return not self.core.not_kept(self.reporter.own_failure(error), holding.run)
         return True
 
     async def _tidy(self, holding: Holding) -> None:
         assignment = self.core.assignment
-        if assignment is None or assignment.run != holding.run:
-            try:
-                self._journal.keep(holding)  # first, or the journal could name a file that is gone
-                self._files.tidy(holding)
-                self._journal.hold_reserve()
-            except (StorageError, OSError) as error:
-                log.warning(f"The folder of run {holding.run} could not be tidied: {error}")
+        if assignment and assignment.run == holding.run:
+            return  # the run has come back while this waited for its turn
+        try:
+            self._journal.keep(holding)  # first, or the journal could name a file that is gone
+            self._files.tidy(holding)
+            self._journal.hold_reserve()
+        except (StorageError, OSError) as error:
+            log.warning(f"The folder of run {holding.run} could not be tidied: {error}")
 
-    def _own_failure(self, error: Exception) -> Failed:
-        failed = supervision_failure(error)
-        self._record_error(failed)
-        return failed
-
-    def _record_error(self, failed: Failed) -> None:
-        if self.observer:
-            self.observer(failed)
-        # The log gets what the Director gets, since logs are often shipped elsewhere.
-        context = self._context()
-        failure = Failure(self._site, failed.kind, failed.step, context["round"] or 0, failed.text)
-        log.warning(failure.summary, extra=context)
-        if failed.kind == "storage":
-            self._journal.spend_reserve()
-        with suppress(StorageError):
-            text = failed.full_text or failed.text
-            self._journal.add_error(context["run"] or "", failure.round, failed.step, text)
-
-    def _note_activity(self, run: str | None, doing: str) -> None:
-        with suppress(StorageError):
-            self._journal.set_activity(run, doing)
-
-    def _context(self) -> dict[str, Any]:
-        assignment, task = self.core.assignment, self.core.task
-        run = assignment.run if assignment else None
-        return {"run": run, "round": task.id.round if task else None, "site": self._site}
-
-    # The Collaborator
-
-    def _start_worker(self, own: OwnState | None) -> None:
+    def _setup(self, own: OwnState | None) -> Setup:
         assert self.core.assignment and self._reviewer.experiment
         run = self.core.assignment.run
-        setup = Setup(
+        return Setup(
             run,
-            self._site,
+            self._plan.identity.name,
             self._reviewer.experiment,
             str(self._files.blobs(run).path),
             self._plan.private,
@@ -257,47 +226,3 @@ class Envoy:
             site_rule=self._safeguards.types,
             seed=self.core.holdings[run].seed,
         )
-        self._supervisor = self._turns.add(partial(self._supervise, setup))
-
-    async def _supervise(self, setup: Setup) -> None:
-        blobs, work = self._files.blobs(setup.run), self._files.work(setup.run)
-        paths = WorkerPaths(self._plan.folder / "workers", work, self._reviewer.python)
-        listener = Listener(
-            on_start=self._worker_started,
-            on_output=partial(self._output, setup.run),
-            on_notice=lambda text: self.link.send(Output(setup.run, "notice", text)),
-            on_reply=partial(self._replied, setup.run),
-        )
-        self._last_setup = setup
-        try:
-            await supervise(setup, paths, blobs, self._journal, listener)
-        except Exception as error:
-            if self._supervisor is asyncio.current_task():
-                self.core.worker_failed(self._own_failure(error))
-                self._act()
-            else:
-                log.error("A dismissed worker could not be cleaned up.", exc_info=error)
-
-    def _worker_started(self, worker: Worker) -> None:
-        self._worker = worker
-
-    def _replied(self, run: str, reply: Reply) -> None:
-        if isinstance(reply, TaskDone):
-            log.info("task finished", extra=self._context())
-            if self.observer:
-                self.observer(reply)
-            self._files.blobs(run).unclaimed.clear()
-            self.core.worker_finished(reply)
-            if crashpoints.RESTARTS_WORKERS:
-                self.core.retire_worker()
-        elif isinstance(reply, Ready):
-            self.core.worker_ready()
-        elif isinstance(reply, Failed):
-            self._record_error(reply)
-            self.core.worker_failed(reply)
-        self._act()
-
-    def _output(self, run: str, text: str) -> None:
-        self._files.log_output(run, text)
-        if self._plan.settings.share_output:
-            self.link.send(Output(run, "output", text))
