@@ -13,6 +13,7 @@ import msgspec
 from convoyfl.errors import FlowError
 from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.protocol.messages import Bundle
+from convoyfl.worker.authorship import is_our_code
 from convoyfl.worker.sources import participant_from
 
 
@@ -24,11 +25,12 @@ def main(site: str, out: str) -> None:
         sys.exit(str(error))
     except Exception as error:
         # Without the frames that lead into the operator's code, which only hide it.
-        frames, ours = error.__traceback__, str(Path(__file__).parent.parent)
-        while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = error.__traceback__
+        while frames and is_our_code(frames.tb_frame.f_code):
             frames = frames.tb_next
         sys.exit("".join(traceback.format_exception(type(error), error, frames)).rstrip())
-    Path(out).write_text(json.dumps({name: type(v).__name__ for name, v in attributes.items()}))
+    types = {name: type(value).__name__ for name, value in attributes.items()}
+    Path(out).write_text(json.dumps(types))
 
 
 if __name__ == "__main__":

@@ -1,51 +1,54 @@
-"""Turns an exception into bounded text, and at a site into text that holds none of its data."""
+"""Turns an exception into bounded text, and at a site into text that holds none of its data.
 
+With `error_detail: safe`, the types of the exceptions and their frames leave the site. A message
+leaves only in two cases:
+
+- convoyfl wrote it (see `authorship`). A quoted name in it is blanked, unless it is a word of the
+  flow's source.
+- It is one of Python's own wordings for a mistake in a name, and that name is a word of the source.
+"""
+
+import importlib
 import linecache
 import re
 import shlex
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
+from types import CodeType
 
+from convoyfl.bundle.load import install
 from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.codec.guard import UnknownType
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.walk import has_base
-from convoyfl.errors import ConvoyError, Kind, StorageError
+from convoyfl.errors import ConvoyError, FlowError, Kind, StorageError
 from convoyfl.protocol.jobs import Failed, Setup
 from convoyfl.protocol.messages import Bundle
 from convoyfl.text import bounded, printable
+from convoyfl.worker.authorship import is_our_code, is_our_message
 
-_PACKAGE = str(Path(__file__).parent.parent)
-_OUR_LOOP = tuple(
-    f"{_PACKAGE}/{part}"
-    for part in ("worker", "flow", "bundle", "codec", "recovery", "aggregation")
-)
 _LONGEST_CHAIN = 30
+# Exceptions of these modules are named without the module.
+_FAMILIAR_MODULES = ("builtins", "__main__", FLOW_MODULE, ConvoyError.__module__)
 _ONLY_SOURCE_TRAVELS = (
     "The flow's top level opens a file, but only source travels to the nodes. Read it under "
     '`if __name__ == "__main__":`, and its plain data is sent.'
 )
-_QUOTED = re.compile(r"""(?<=[ \[])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
+# Patterns are kept as text: compiling them would delay every worker's start, and few workers fail.
+_QUOTED = r"""(?<=[ \[])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 # Python's own wordings. Each group must be a word of the flow's source.
 _NAMES_ONLY = [
-    (kind, re.compile(pattern))
-    for kind, pattern in (
-        (NameError, r"name '(\w+)' is not defined"),
-        (NameError, r"cannot access (?:local|free) variable '(\w+)' where it is not [a-z ]+"),
-        (AttributeError, r"(?:'[\w.]+' object|type object '\w+') has no attribute '(\w+)'"),
-        (AttributeError, r"module '[\w.]+' has no attribute '(\w+)'"),
-        (ImportError, r"No module named '([\w.]+)'(?:; '([\w.]+)' is not a package)?"),
-        (
-            ImportError,
-            r"cannot import name '(\w+)' from '([\w.]+)' \((?:\S+\.py|unknown location)\)",
-        ),
-    )
+    (NameError, r"name '(\w+)' is not defined"),
+    (NameError, r"cannot access (?:local|free) variable '(\w+)' where it is not [a-z ]+"),
+    (AttributeError, r"(?:'[\w.]+' object|type object '\w+') has no attribute '(\w+)'"),
+    (AttributeError, r"module '[\w.]+' has no attribute '(\w+)'"),
+    (ImportError, r"No module named '([\w.]+)'(?:; '([\w.]+)' is not a package)?"),
+    (ImportError, r"cannot import name '(\w+)' from '([\w.]+)' \((?:\S+\.py|unknown location)\)"),
 ]
 
 
-class BadInput(ConvoyError):
+class BadInput(FlowError):
     """The aggregator will not load what a site sent."""
 
     def __init__(self, site: str, refused: Refused) -> None:
@@ -54,12 +57,9 @@ class BadInput(ConvoyError):
 
 
 def failure_from(error: BaseException, setup: Setup, step: str | None) -> Failed:
-    bundle, ours = setup.experiment.bundle, _is_ours(error)
-    kind: Kind = "exception"
-    if ours and isinstance(error, Refused | UnknownType | BadInput):
-        kind = "policy"
-    elif ours and isinstance(error, StorageError):
-        kind = "storage"
+    """The worker's last reply. Its `text` may leave the node, and its `full_text` may not."""
+    bundle = setup.experiment.bundle
+    kind = _kind_of(error)
     text = full = bundle.with_cells(_Formatter(None, "").text(error, kind))
     if setup.safe_errors:
         command = f"convoy envoy errors DIR --run {shlex.quote(setup.run)}"
@@ -75,6 +75,15 @@ def failure_from(error: BaseException, setup: Setup, step: str | None) -> Failed
     return Failed(kind, step, bounded(printable(text)), retry, bounded(printable(full)), origin)
 
 
+def _kind_of(error: BaseException) -> Kind:
+    if is_our_message(error):
+        if isinstance(error, Refused | UnknownType | BadInput):
+            return "policy"
+        if isinstance(error, StorageError):
+            return "storage"
+    return "exception"
+
+
 def source_words(bundle: Bundle) -> set[str]:
     """What the run's owner knows already, so that a site gives nothing away by saying it."""
     source = "\n".join(module.source for module in bundle.modules)
@@ -82,20 +91,18 @@ def source_words(bundle: Bundle) -> set[str]:
 
 
 def without_quoted(text: str, public_words: set[str]) -> str:
-    return _QUOTED.sub(lambda found: found[0] if found[0][1:-1] in public_words else "'...'", text)
+    """Blank whatever stands in quotes, unless it is one of these words."""
+
+    def shown(quoted: re.Match[str]) -> str:
+        return quoted[0] if quoted[0][1:-1] in public_words else "'...'"
+
+    return re.sub(_QUOTED, shown, text)
 
 
 def _is_at_top_level(error: BaseException) -> bool:
-    return any(
-        frame.f_code.co_name == "install" for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-
-
-def _is_ours(error: BaseException) -> bool:
-    """Whether convoyfl wrote the message, which then holds no data. The type cannot tell."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raised_here = bool(frames) and frames[-1].f_code.co_filename.startswith(_OUR_LOOP)
-    return isinstance(error, ConvoyError) and raised_here
+    """Whether it was raised while the flow's source was being imported."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is install.__code__ for frame, _ in frames)
 
 
 class _Formatter:
@@ -110,6 +117,7 @@ class _Formatter:
         return "\n".join(self._chain(error)) if kind == "exception" else self._message(error)
 
     def _chain(self, error: BaseException) -> Iterator[str]:
+        """The lines of a traceback as Python lays it out, with causes and a group's members."""
         if id(error) in self._seen or len(self._seen) >= _LONGEST_CHAIN:
             return
         self._seen.add(id(error))
@@ -123,26 +131,29 @@ class _Formatter:
                 yield "\nThe above exception was the direct cause of the following exception:\n"
         yield "Traceback (most recent call last):"
         yield from _frames(error)
-        kind, message = type(error), self._message(error)
-        hidden = kind.__module__ in ("builtins", "__main__", FLOW_MODULE, "convoyfl.errors")
-        name = kind.__qualname__ if hidden else f"{kind.__module__}.{kind.__qualname__}"
+        name = type(error).__qualname__
+        if type(error).__module__ not in _FAMILIAR_MODULES:
+            name = f"{type(error).__module__}.{name}"
+        message = self._message(error)
         yield f"{name}: {message}" if message else name
         if self._words is None:
             yield from (bounded(_string(note)) for note in getattr(error, "__notes__", ()))
-        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
-            yield from ("  | " + line for each in self._chain(member) for line in each.split("\n"))
+        if isinstance(error, BaseExceptionGroup):
+            for member in error.exceptions:
+                for text in self._chain(member):
+                    yield from ("  | " + line for line in text.split("\n"))
 
     def _message(self, error: BaseException) -> str:
-        if isinstance(error, Refused) and _is_ours(error):
+        if isinstance(error, Refused) and is_our_message(error):
             return error.describe(self._words)
         message = bounded(_string(error))
         if self._words is None or not message:
             return message
-        if _is_ours(error):  # a quoted name, as from include=, may have been made from data
+        if is_our_message(error):  # a quoted name, as from include=, may have been made from data
             shown = without_quoted(message, self._words)
             return shown if shown == message else f"{shown} {self._withheld}"
         for kind, pattern in _NAMES_ONLY:
-            if isinstance(error, kind) and (match := pattern.fullmatch(message)):
+            if isinstance(error, kind) and (match := re.fullmatch(pattern, message)):
                 names = {word for group in match.groups("") for word in re.findall(r"\w+", group)}
                 if names <= self._words:
                     return message
@@ -151,15 +162,18 @@ class _Formatter:
 
 def _frames(error: BaseException) -> Iterator[str]:
     """File, line and source text of each frame from the user's code on. Never a local variable."""
-    frames = [
-        traceback.FrameSummary(
-            code.co_filename, line, code.co_name, line=_source(code.co_filename, line)
-        )
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if not (code := frame.f_code).co_filename.startswith((*_OUR_LOOP, "<frozen importlib"))
-        and not code.co_filename.endswith("importlib/__init__.py")
-    ]
-    yield from "".join(traceback.StackSummary.from_list(frames).format()).splitlines()
+    stack = traceback.StackSummary()
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if not is_our_code(code) and not _is_import_machinery(code):
+            source = _source(code.co_filename, line)
+            stack.append(traceback.FrameSummary(code.co_filename, line, code.co_name, line=source))
+    yield from "".join(stack.format()).splitlines()
+
+
+def _is_import_machinery(code: CodeType) -> bool:
+    file = code.co_filename
+    return file.startswith("<frozen importlib") or file == importlib.__file__
 
 
 def _source(filename: str, line: int | None) -> str:
