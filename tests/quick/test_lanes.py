@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from convoyfl.director.intake import Intake
 from convoyfl.director.lanes import Lanes
+from convoyfl.director.transfers import Transfers
 from convoyfl.disk.blobs import BlobFolder
 from convoyfl.protocol.messages import Blob, new_hash
 
@@ -23,7 +23,9 @@ class SkippingSelector(selectors.SelectSelector):
 
 
 def most_at_once(link_speed, director_speed, cores_in_use=0.0):
-    lanes, running, counts = Lanes(lambda: cores_in_use * selector.now), set(), []
+    lanes = Lanes(lambda: cores_in_use * selector.now)
+    running = set()
+    counts = []
 
     async def transfer(site):
         async with lanes.take(CHUNKS * CHUNK, patience=600) as lane:
@@ -66,8 +68,11 @@ def test_slow_links_hold_nobody_up_even_at_a_busy_director(link_speed):
 
 @pytest.mark.parametrize("sites", [1, 16])
 def test_uploads_together_run_only_so_far_ahead_of_the_director(tmp_path, sites):
-    data, intake = bytes(CHUNK), Intake()
-    blob, ahead, peaks = Blob(new_hash(data * 24).hexdigest(), 24 * CHUNK), {}, []
+    data = bytes(CHUNK)
+    blob = Blob(new_hash(data * 24).hexdigest(), 24 * CHUNK)
+    transfers = Transfers()
+    ahead = {}
+    peaks = []
 
     async def upload(site):
         taken = 0
@@ -76,7 +81,8 @@ def test_uploads_together_run_only_so_far_ahead_of_the_director(tmp_path, sites)
             nonlocal taken
             await asyncio.sleep(0)
             assert ahead[site] > 0, "both ends wait for each other"
-            taken, ahead[site] = taken + CHUNK, ahead[site] - CHUNK
+            taken += CHUNK
+            ahead[site] -= CHUNK
             return data
 
         async def allow(total):
@@ -89,9 +95,8 @@ def test_uploads_together_run_only_so_far_ahead_of_the_director(tmp_path, sites)
         exchange = SimpleNamespace(
             receive_bytes=receive_bytes, send_bytes=send_bytes, send=lambda w: allow(w.allowed)
         )
-        await intake.accept(
-            exchange, folder := BlobFolder(tmp_path / str(site)), {blob.digest: blob}, 30
-        )
+        folder = BlobFolder(tmp_path / str(site))
+        await transfers.receive_from_user(exchange, folder, {blob.digest: blob})
         (folder.path / blob.digest).unlink()
 
     async def all_sites():
@@ -100,3 +105,40 @@ def test_uploads_together_run_only_so_far_ahead_of_the_director(tmp_path, sites)
     asyncio.run(all_sites())
     # The first to come were allowed more, as they did not have to share yet.
     assert 16 * CHUNK <= max(peaks) <= 120 * CHUNK
+
+
+def test_a_sites_upload_waits_for_its_turn_behind_two_downloads(tmp_path, monkeypatch):
+    monkeypatch.setattr("convoyfl.director.lanes._PERIOD", 600)
+    data = bytes(5 * CHUNK)
+    blob = Blob(new_hash(data).hexdigest(), len(data))
+    (tmp_path / "state").write_bytes(data)
+    transfers = Transfers()
+    seen = []
+
+    async def ignore(message):
+        pass
+
+    async def receive_bytes(timeout):
+        return data
+
+    exchange = SimpleNamespace(send=ignore, send_bytes=ignore, receive_bytes=receive_bytes)
+
+    def download(site):
+        files = [(tmp_path / "state", 0, len(data))]
+        return transfers.send_to_site(exchange, files, CHUNK, 600, lambda: seen.append(site))
+
+    async def all_sites():
+        upload = transfers.receive_from_site(
+            exchange,
+            BlobFolder(tmp_path),
+            {blob.digest: blob},
+            600,
+            on_turn=lambda: seen.append("turn"),
+            on_chunk=lambda: seen.append("c"),
+        )
+        await asyncio.gather(download("a"), download("b"), upload)
+
+    asyncio.run(all_sites())
+    before = seen[: seen.index("turn")]
+    assert 5 in (before.count("a"), before.count("b")) and "c" not in before
+    assert (tmp_path / blob.digest).read_bytes() == data

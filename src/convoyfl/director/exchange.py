@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 import msgspec
+from grpc import aio
 
 from convoyfl.director.members import Caller
 from convoyfl.errors import Unreachable
@@ -12,14 +13,19 @@ from convoyfl.transport.calls import Call
 
 
 class Exchange:
-    def __init__(self, call: Call, caller: Caller, context: Any) -> None:
+    """The messages of one call. A broken or silent connection raises `Unreachable`."""
+
+    def __init__(
+        self, call: Call, caller: Caller, context: "aio.ServicerContext[bytes, bytes]"
+    ) -> None:
         self.call = call
         self.caller = caller
-        self.ended_by: Exception | None = None
+        self.ended_by: Exception | None = None  # see `end`
         self._context = context
         self._task = asyncio.current_task()
 
     async def receive(self, timeout: float | None = 600) -> Any:
+        """The next message, of the type that `calls` gives. Any other raises `ValueError`."""
         try:
             return self.call.read_request(await self.receive_bytes(timeout))
         except (msgspec.DecodeError, RecursionError) as error:

@@ -4,7 +4,9 @@ A transfer that is faster than the Director fills gRPC's buffers, tens of megaby
 mostly waits for its link fills nothing and must not hold the others up, so it soon gives its lane
 away. Speed alone could not tell them apart: a distant site may outrun a slow disk.
 
-`Intake` bounds uploads alone. Lanes cover downloads too, and rounds are quicker with them.
+So each transfer that holds a lane is reviewed ten times a second. It gives the lane away, and goes
+on without one, if it spent most of that time waiting for its link, and either the Director had CPU
+to spare or the transfer has been slow for a while.
 """
 
 import asyncio
@@ -18,8 +20,8 @@ from convoyfl import limits
 T = TypeVar("T")
 
 _LANES = 2
-_SMALL = 4 * limits.MIB
-_PERIOD = 0.1
+_SMALL = 4 * limits.MIB  # a transfer up to this size needs no lane
+_PERIOD = 0.1  # seconds between reviews
 _MOSTLY = 0.8  # of its time, spent waiting for the link
 _BUSY = 0.3  # of a core: a Director that works this hard is itself what its transfers wait for
 _SLOW = 20  # chunks a second: below this the link is to blame, however busy the Director is
@@ -32,17 +34,20 @@ class Lane:
         self._taken_from = taken_from
         self._cpu = cpu
         self._loop = asyncio.get_running_loop()
-        self._waited = self._chunks_behind = 0.0
+        self._waited = 0.0  # seconds in all, without a wait that is still going on
+        self._chunks_behind = 0.0  # compared with a transfer that is just not `_SLOW`
         self._waiting_since: float | None = None
         self._review_soon()
 
     async def wait_for_link(self, sending_or_receiving: Awaitable[T]) -> T:
+        """Await one chunk's sending or receiving, and count that time as the link's."""
         self._waiting_since = self._loop.time()
         try:
             return await sending_or_receiving
         finally:
             self._chunks_behind -= 1
-            self._waited, self._waiting_since = self._waited_by(self._loop.time()), None
+            self._waited = self._waited_by(self._loop.time())
+            self._waiting_since = None
 
     def _waited_by(self, now: float) -> float:
         return self._waited + (0 if self._waiting_since is None else now - self._waiting_since)
@@ -53,11 +58,14 @@ class Lane:
             self._loop.call_later(_PERIOD, self._review, now, self._waited_by(now), self._cpu())
 
     def _review(self, since: float, waited: float, cpu: float) -> None:
+        """The arguments are the time, the waiting and the CPU time at the last review."""
         now = self._loop.time()
-        mostly_waited = self._waited_by(now) - waited > _MOSTLY * (now - since)
-        self._chunks_behind = max(self._chunks_behind + _SLOW * (now - since), 0)
+        elapsed = now - since
+        self._chunks_behind = max(self._chunks_behind + _SLOW * elapsed, 0)
+        mostly_waited = self._waited_by(now) - waited > _MOSTLY * elapsed
         is_slow = self._chunks_behind > _SLOW / 2
-        if mostly_waited and (is_slow or self._cpu() - cpu < _BUSY * (now - since)):
+        has_cpu_to_spare = self._cpu() - cpu < _BUSY * elapsed
+        if mostly_waited and (is_slow or has_cpu_to_spare):
             self.give_away()
         self._review_soon()
 
@@ -68,13 +76,15 @@ class Lane:
 
 
 class Lanes:
+    """The Director's lanes. `cpu` reads the seconds of CPU that it has used."""
+
     def __init__(self, cpu: Callable[[], float] = time.process_time) -> None:
         self._cpu = cpu
         self._free = asyncio.Semaphore(_LANES)
 
     @asynccontextmanager
     async def take(self, size: int, patience: float) -> AsyncIterator[Lane]:
-        """After `patience` seconds the transfer goes on without one."""
+        """Wait for a lane for `size` bytes. After `patience` seconds, go on without one."""
         held = False
         if size > _SMALL:
             with suppress(TimeoutError):
