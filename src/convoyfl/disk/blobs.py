@@ -23,6 +23,7 @@ _discards = itertools.count()
 
 @contextmanager
 def storage_errors(folder: Path) -> Iterator[None]:
+    """Raise the block's faults of the disk as `StorageError`, with their cause and cure."""
     try:
         yield
     except FileNotFoundError as error:
@@ -34,25 +35,40 @@ def storage_errors(folder: Path) -> Iterator[None]:
 
 
 class BlobFolder:
-    """A file bears its digest only once it is whole, and is never changed after that."""
+    """Knows which files are here, makes them durable, and removes those that nothing needs.
+
+    A file bears its digest only once it is whole, and is never changed after that. Beside whole
+    blobs the folder may hold:
+
+    | name             | what it is                                         |
+    | ---------------- | -------------------------------------------------- |
+    | `DIGEST.part`    | a transfer that is under way, or that broke off    |
+    | `DIGEST.PID.N`   | a file that a worker is writing                    |
+    | `DIGEST.damaged` | a needed blob that failed its checksum             |
+    | `spare-*`        | an old file, to be written over (see `spares`)     |
+    | `discarded-*`    | one that a thread is removing (see `discard`)      |
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.pins: list[Collection[str]] = []  # what readers are still sending
         self.filled: dict[str, int] = {}  # bytes received: a spare's size does not tell
         self.unclaimed: set[str] = set()  # see `sweep_at_start`
-        self._synced: set[tuple[str, int]] = set()
+        self._synced: set[tuple[str, int]] = set()  # by digest and inode, as a file may be replaced
 
     def create(self) -> None:
+        """Make the folder, durably, unless it is there."""
         if not self.path.is_dir():
             with storage_errors(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
                 sync(*self.path.parents[:3])  # up to the node's own folder
 
     def has(self, blob: Blob) -> bool:
+        """Judged by name and size. The bytes are checked when they are loaded."""
         return _size(self.path / blob.digest) == blob.size
 
     def partial(self, digest: str) -> Path:
+        """Where a transfer writes the blob until it is whole."""
         return self.path / f"{digest}.part"
 
     def wanted(self, blobs: Iterable[Blob]) -> list[tuple[str, int]]:
@@ -61,16 +77,20 @@ class BlobFolder:
         held = [min(self._held(blob.digest), blob.size) for blob in missing]
         if missing:
             self.create()
-            needed = sum(blob.size for blob in missing) - sum(held)
-            if needed + _HEADROOM > shutil.disk_usage(self.path).free:
-                _remove(list(self.path.glob(f"{spares.PREFIX}*")))
-            if needed + _HEADROOM > (free := shutil.disk_usage(self.path).free):
-                raise StorageError(
-                    f"The state needs {size(needed)} more, besides {size(_HEADROOM)} left free for "
-                    f"the journal, and the disk of {self.path} has {size(free)} free. "
-                    "Make room there."
-                )
+            self._require_room(sum(blob.size for blob in missing) - sum(held))
         return [(blob.digest, offset) for blob, offset in zip(missing, held, strict=True)]
+
+    def _require_room(self, needed: int) -> None:
+        if needed + _HEADROOM <= shutil.disk_usage(self.path).free:
+            return
+        _remove(list(self.path.glob(f"{spares.PREFIX}*")))
+        free = shutil.disk_usage(self.path).free
+        if needed + _HEADROOM > free:
+            raise StorageError(
+                f"The state needs {size(needed)} more, besides {size(_HEADROOM)} left free for "
+                f"the journal, and the disk of {self.path} has {size(free)} free. "
+                "Make room there."
+            )
 
     def _held(self, digest: str) -> int:
         on_disk = _size(self.partial(digest)) or 0
@@ -90,6 +110,7 @@ class BlobFolder:
 
     @contextmanager
     def pinned(self, digests: Collection[str]) -> Iterator[None]:
+        """No sweep removes these files while the block lasts."""
         self.pins.append(digests)
         try:
             yield
@@ -97,12 +118,17 @@ class BlobFolder:
             self.pins.remove(digests)
 
     def _unneeded(self, keep: Collection[str]) -> set[str]:
+        # Listed each time, since a worker may have written files that it then never named.
         try:
             names = os.listdir(self.path)
         except FileNotFoundError:
             return set()
-        needed = (keep, self.unclaimed, *self.pins)
-        return {n for n in names if not any(n.removesuffix(DAMAGED) in each for each in needed)}
+        unneeded = set()
+        for name in names:
+            digest = name.removesuffix(DAMAGED)
+            if not any(digest in needed for needed in (keep, self.unclaimed, *self.pins)):
+                unneeded.add(name)
+        return unneeded
 
     def sweep_at_start(self, keep: Collection[str]) -> None:
         """Remove spares and unfinished files, and no whole blob.
@@ -120,25 +146,32 @@ class BlobFolder:
         self._drop(self._unneeded(keep))
 
     def make_spares(self, keep: Collection[str], first: Callable[[], None] = lambda: None) -> None:
-        """A sweep for when new files are about to come. Transfers under way are left too.
+        """A sweep for when new files are about to come: whole blobs become spares.
 
-        If anything is to go, `first` is called before it does.
+        Transfers that are under way to a blob in `keep` are left too. If anything is to go,
+        `first` is called before it does.
         """
-        names = {name for name in self._unneeded(keep) if name.removesuffix(".part") not in keep}
+        unneeded = self._unneeded(keep)
+        if not unneeded:
+            return
+        names = {name for name in unneeded if name.removesuffix(".part") not in keep}
         whole = set(filter(DIGEST.match, names))
         if not whole:  # the last spares have yet to be used
             names = {name for name in names if not name.startswith(spares.PREFIX)}
         if names:
             first()
-            self._drop(names, whole if whole and self._has_room_for(whole) else set())
+            self._drop(names, as_spares=whole if whole and self._has_room_for(whole) else ())
 
     def _drop(self, names: set[str], as_spares: Collection[str] = ()) -> None:
-        if names:
-            self._synced = {each for each in self._synced if each[0] not in names}
-            self.filled = {d: at for d, at in self.filled.items() if f"{d}.part" not in names}
-            for name in as_spares:
-                spares.set_aside(self.path / name)
-            discard(*(self.path / name for name in names.difference(as_spares)))
+        if not names:
+            return
+        self._synced = {(digest, inode) for digest, inode in self._synced if digest not in names}
+        self.filled = {
+            digest: size for digest, size in self.filled.items() if f"{digest}.part" not in names
+        }
+        for name in as_spares:
+            spares.set_aside(self.path / name)
+        discard(*(self.path / name for name in names.difference(as_spares)))
 
     def _has_room_for(self, names: Iterable[str]) -> bool:
         """Spares may never fit a later file, so they must not be what fills the disk."""
@@ -150,7 +183,8 @@ def discard(*paths: Path) -> None:
     """Free the names at once, and the space, which can take long, off the event loop."""
     try:
         loop = asyncio.get_running_loop()
-    except RuntimeError:  # a command: under their own names, so that running it again finishes
+    except RuntimeError:
+        # A command has no loop. It leaves the names, so that if it is cut short, it can be rerun.
         _remove(paths)
         return
     doomed = []
@@ -183,6 +217,7 @@ def sweep_runs(folder: Path, sweep: Callable[[str], bool]) -> None:
 
 
 def remove_if_empty(*folders: Path) -> None:
+    """In this order, so a folder may follow the one that it holds."""
     for folder in folders:
         with suppress(OSError):
             folder.rmdir()

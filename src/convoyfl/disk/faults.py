@@ -26,7 +26,8 @@ def cause_and_cure(error: OSError) -> str:
     return f"{error.strerror}. {cure}"
 
 
-def damaged_state(file: object, problem: str) -> str:
+def damaged_state(file: Path | str, problem: str) -> str:
+    """The message for a blob that cannot be loaded. `problem` goes on from the file's name."""
     return (
         f"Stored state is damaged: {file} {problem}. It was not loaded. A resume sends it again if "
         "another node has it. If not, restore the node's folder from a copy, or start a new run."
@@ -34,6 +35,7 @@ def damaged_state(file: object, problem: str) -> str:
 
 
 def missing_state(path: Path) -> str:
+    """The message for a blob file that is not there, perhaps because it was found damaged."""
     aside = path.with_name(path.name + DAMAGED)
     if aside.exists():
         return damaged_state(path, f"fails its checksum, and is set aside as {aside.name}")

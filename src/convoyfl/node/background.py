@@ -9,13 +9,15 @@ Code that knows which step or run a fault belongs to catches it first, and fails
 """
 
 import asyncio
+import functools
 import logging
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _LIBRARIES = ("asyncio", "grpc")
@@ -29,14 +31,21 @@ def start(work: Awaitable[T]) -> asyncio.Future[T]:
     return future
 
 
-@contextmanager
-def vital() -> Iterator[None]:
-    """If the block raises, the node stops, whatever a caller then does with the exception."""
-    try:
-        yield
-    except Exception as error:
-        _report(error)
-        raise
+def vital() -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Decorates a plain function: if it raises, the node stops, whatever its caller then does."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def guarded(*arguments: P.args, **keywords: P.kwargs) -> T:
+            try:
+                return function(*arguments, **keywords)
+            except Exception as error:
+                _report(error)
+                raise
+
+        return guarded
+
+    return decorate
 
 
 @contextmanager
@@ -68,7 +77,7 @@ def _report(error: BaseException) -> None:
         logging.getLogger("convoyfl").error("A background task failed.", exc_info=error)
 
 
-def _report_failure(future: asyncio.Future[Any]) -> None:
+def _report_failure(future: asyncio.Future[T]) -> None:
     if not future.cancelled() and (error := future.exception()):
         _report(error)
 
@@ -77,11 +86,12 @@ def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> 
     error = context.get("exception")
     if error and not _stayed_in_libraries(error):
         _report(error)
-    else:  # a library's own affair, such as gRPC's with a call that broke
+    else:  # none of our work was lost, as when gRPC complains of a call that broke
         loop.default_exception_handler(context)
 
 
 def _stayed_in_libraries(error: BaseException) -> bool:
+    """Whether the exception passed through no code but asyncio's and gRPC's."""
     frames = traceback.walk_tb(error.__traceback__)
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
     return all(module.partition(".")[0] in _LIBRARIES for module in modules)

@@ -1,1 +1,1 @@
-"""What a node keeps on disk: a locked folder, an SQLite journal and blob files."""
+"""A node's SQLite journal, and the checks that show whether it is whole and the latest."""

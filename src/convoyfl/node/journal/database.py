@@ -8,7 +8,14 @@ import errno
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -29,6 +36,7 @@ R = TypeVar("R")
 
 _RESERVE_BYTES = 4 * limits.MIB
 _SCRUB_PERIOD = 1.0
+_SEALS_REMEMBERED = 256
 
 # For each run, the builds of saved state that may go on with other data than they had, each with
 # the name of the build that has that data. The name is empty until a worker has made that build.
@@ -50,7 +58,11 @@ class Database:
         self._folder = folder
         self._tables: list[Table[Any]] = [HEAD, AUDIT, _ACCEPTED, *self.TABLES]
         self._head: Head | None = None  # during a transaction
-        self._last_commit: tuple[int, Head] | None = None  # with SQLite's `data_version` then
+        # What our own commits left in the journal, which spares the next one from reading it. It
+        # holds until a transaction fails, or SQLite's `data_version` shows another process's.
+        self._committed_head: Head | None = None
+        self._known_seals: dict[tuple[str, Key], int] = {}
+        self._data_version = 0
         self._witness = witness.Witness(folder)
         self._needs_scrub = False
         found = examine(folder, self.ROLE, self._tables, is_node)
@@ -62,6 +74,7 @@ class Database:
                 self.path.touch(0o600)
             with self._explaining("written"):
                 self._connection = on_failure.enter_context(closing(sqlite.connect(self.path)))
+                self._writer = self._connection.cursor()  # each commit would else make several
                 self._configure(is_new=not found)
                 self._bring_up_to_date()
             on_failure.pop_all()
@@ -87,6 +100,7 @@ class Database:
             ) from None
 
     def _configure(self, is_new: bool) -> None:
+        """SQLite forgets most of these settings with each connection."""
         execute = self._connection.execute
         if is_new:
             execute("PRAGMA auto_vacuum = INCREMENTAL")
@@ -101,7 +115,7 @@ class Database:
     def _bring_up_to_date(self) -> None:
         """Make the journal, migrate it or add tables, in one commit. Mostly there is no need."""
         if self._format() < STORAGE_FORMAT or self._missing_tables():
-            with self.transaction(self._upgrade):
+            with _Transaction(self, get_head=self._upgrade):
                 self._connection.execute(f"PRAGMA user_version = {STORAGE_FORMAT}")
             self.scrub()
         if witness.read(self._folder) is None:
@@ -109,6 +123,7 @@ class Database:
             self._witness.write(head.id, head.commits)
 
     def _upgrade(self) -> Head:
+        """Make the tables as this release has them, in a transaction, and return the head."""
         found = self._format()  # again, as another process may just have done all this
         if found == 1:
             return self._migrate()
@@ -194,36 +209,38 @@ class Database:
 
     # Writing. Each round makes several commits, so this path is kept short.
 
-    @contextmanager
-    def transaction(self, get_head: Callable[[], Head] | None = None) -> Iterator[None]:
-        """All the block's changes are committed, or none. An inner block joins the outer one.
+    def transaction(self) -> AbstractContextManager[None]:
+        """All the block's changes are committed, or none. An inner block joins the outer one."""
+        return nullcontext() if self._head else _Transaction(self, self._read_head)
 
-        `get_head` is for a journal that may have none yet.
-        """
-        if self._head:
-            yield
-            return
-        execute = self._connection.execute
-        last_commit, self._last_commit = self._last_commit, None
-        try:
-            execute("BEGIN IMMEDIATE")
-            (version,) = execute("PRAGMA data_version").fetchone()  # changed by others' commits
-            if last_commit and last_commit[0] == version:
-                head = self._head = last_commit[1]
-            else:
-                head = self._head = (get_head or self._read_head)()
-            yield
-            head.commits += 1
-            self.put(HEAD, head, 1)
-            execute("COMMIT")
-        except sqlite.ERRORS as error:
-            raise sqlite.explained(error, self.path, "written") from None
-        finally:
-            self._head = None
-            if self._connection.in_transaction:
-                execute("ROLLBACK")
-        self._last_commit = version, head
+    def _begin(self, get_head: Callable[[], Head]) -> None:
+        head = self._committed_head
+        self._committed_head = None  # the transaction changes it, and may then fail
+        self._writer.execute("BEGIN IMMEDIATE")
+        ((version,),) = self._writer.execute("PRAGMA data_version")
+        if head is None or version != self._data_version:
+            self._data_version = version
+            self._known_seals.clear()
+            head = get_head()
+        self._head = head
+
+    def _commit(self) -> None:
+        head = self._head
+        assert head
+        head.commits += 1
+        self.put(HEAD, head, 1)
+        self._writer.execute("COMMIT")
+        self._head = None
+        self._committed_head = head
         self._witness.write(head.id, head.commits)
+
+    def _roll_back(self, error: BaseException) -> None:
+        """If the error is SQLite's, raises a `StorageError` in its place."""
+        self._head = None
+        if self._connection.in_transaction:
+            self._writer.execute("ROLLBACK")
+        if isinstance(error, sqlite.ERRORS):
+            raise sqlite.explained(error, self.path, "written") from None
 
     def put(self, table: Table[R], record: R | Raw, *key: str | int) -> None:
         """Add or replace a row. `Raw` is a record that is already encoded."""
@@ -233,8 +250,15 @@ class Database:
             return
         data = encode(record)
         seal = table.seal(key, data)
-        self._retally(table, key, seal)
-        self._connection.execute(table.upsert, (*key, seal, data))
+        if table.is_tallied:
+            old_seal = self._known_seals.get((table.name, key))
+            if old_seal is None:
+                old_seal = self._tally(table, key)
+                if len(self._known_seals) >= _SEALS_REMEMBERED:
+                    self._known_seals.clear()
+            self._head.tallies[table.name] ^= old_seal ^ seal
+            self._known_seals[table.name, key] = seal
+        self._writer.execute(table.upsert, (*key, seal, data))
 
     def append(self, table: Table[R], record: R) -> int:
         """Add a row to a table whose key is a running number, and return that."""
@@ -247,13 +271,11 @@ class Database:
     def remove(self, table: Table[Any], *key: str | int) -> None:
         """Delete the rows whose key begins so."""
         with self.transaction():
-            self._retally(table, key, 0)
-            self._connection.execute(f"DELETE FROM {table.name} WHERE {table.matching(key)}", key)
-
-    def _retally(self, table: Table[Any], key: Key, new_seal: int) -> None:
-        assert self._head
-        if table.is_tallied:
-            self._head.tallies[table.name] ^= self._tally(table, key) ^ new_seal
+            assert self._head
+            if table.is_tallied:
+                self._head.tallies[table.name] ^= self._tally(table, key)
+                self._known_seals.clear()
+            self._writer.execute(f"DELETE FROM {table.name} WHERE {table.matching(key)}", key)
 
     @contextmanager
     def _explaining(self, verb: str) -> Iterator[None]:
@@ -299,15 +321,18 @@ class Database:
                     raise
 
     def spend_reserve(self) -> None:
+        """Free the space that `hold_reserve` set aside."""
         with suppress(OSError):
             (self._folder / "reserve").unlink()
 
     # What both kinds of node record
 
     def audit(self, who: str, action: str, detail: str) -> None:
+        """Add an entry to the audit trail, in the present transaction if there is one."""
         self.append(AUDIT, Audited(time.time(), who, action, detail))
 
     def audit_trail(self) -> list[tuple[float, str, str, str]]:
+        """Each entry's time, who, action and detail, oldest first. A damaged one says so."""
         lost = Audited(0.0, "?", "damaged", "This entry fails its checksum.")
         entries = (entry or lost for _, entry in self.scan(AUDIT))
         return [(each.time, each.who, each.action, each.detail) for each in entries]
@@ -325,10 +350,39 @@ class Database:
             self.audit(operator_name(), "accepted new data", f"run {run}, after {' '.join(builds)}")
 
     def accepted_build(self, run: str, own: OwnState | None) -> str | None:
-        return (self.get(_ACCEPTED, run) or {}).get(own.build) if own else None
+        """What the operator has accepted for this state, as `Setup.accepted_build` takes it."""
+        if own is None:
+            return None
+        accepted = self.get(_ACCEPTED, run) or {}
+        return accepted.get(own.build)
 
     def narrow_acceptance(self, setup: Setup, build: str) -> None:
         """Once a worker has found the new data, the acceptance covers that data and no other."""
         if setup.own and setup.accepted_build == "":
             self.put(_ACCEPTED, {setup.own.build: build}, setup.run)
             setup.accepted_build = build
+
+
+class _Transaction:
+    """An outermost transaction. A class, since `contextmanager` would add to every round's time."""
+
+    def __init__(self, journal: Database, get_head: Callable[[], Head]) -> None:
+        self._journal = journal
+        self._get_head = get_head
+
+    def __enter__(self) -> None:
+        try:
+            self._journal._begin(self._get_head)
+        except BaseException as error:
+            self._journal._roll_back(error)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._journal._roll_back(error)
+            return
+        try:
+            self._journal._commit()
+        except BaseException as failure:
+            self._journal._roll_back(failure)
+            raise

@@ -32,7 +32,8 @@ def examine(folder: Path, role: str, tables: Sequence[Table[Any]], is_node: bool
     signs = [each.name for pattern in _SIGNS_OF_USE for each in sorted(folder.glob(pattern))]
     seen = witness.read(folder)
     if not _has_content(path):
-        signs += [_LOG] if _has_content(folder / _LOG) else []
+        if _has_content(folder / _LOG):
+            signs.append(_LOG)
         _require_unused(path, signs)
         return 0
     try:
@@ -58,6 +59,7 @@ def _has_content(path: Path) -> bool:
 
 
 def _require_unused(path: Path, signs: list[str]) -> None:
+    """A folder with no journal must be new. Else a fresh journal would hide the loss of one."""
     if signs:
         raise StorageError(
             f"The journal {path} is {'empty' if path.exists() else 'missing'}, though the folder "
@@ -68,7 +70,7 @@ def _require_unused(path: Path, signs: list[str]) -> None:
 
 
 def _read_format(connection: sqlite3.Connection, path: Path) -> tuple[int, Head | None]:
-    """Format 1 has no head."""
+    """The storage format, and the head. An empty journal and one of format 1 have none."""
     (found,) = connection.execute("PRAGMA user_version").fetchone()
     if found > STORAGE_FORMAT:
         raise ConvoyError(
@@ -81,12 +83,14 @@ def _read_format(connection: sqlite3.Connection, path: Path) -> tuple[int, Head 
     if found <= 1:
         return max(found, 0), None
     row = connection.execute(f"SELECT {HEAD.columns} FROM {HEAD.name}").fetchone()
-    if not (head := row and HEAD.read(row)):
+    head = HEAD.read(row) if row else None
+    if head is None:
         raise sqlite.damaged(path, "its head fails its checksum")
     return found, head
 
 
 def _require_latest(path: Path, role: str, head: Head | None, seen: witness.Seen | None) -> None:
+    """The journal must be this role's, and must have come as far as its witness has `seen`."""
     if head and head.role != role:
         raise StorageError(
             f"The journal {path} belongs to the role {head.role}, not {role}. Give the {role}'s "
@@ -114,6 +118,7 @@ def _check_structure(connection: sqlite3.Connection, path: Path) -> None:
 
 
 def _check_table(connection: sqlite3.Connection, path: Path, table: Table[Any], head: Head) -> None:
+    """Its definition, its tally and, if it is vital, each row's seal."""
     query = "SELECT sql FROM sqlite_master WHERE name = ?"
     stored = connection.execute(query, (table.name,)).fetchone()
     if stored is None and table.name not in head.tallies:

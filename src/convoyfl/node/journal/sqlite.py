@@ -16,9 +16,11 @@ ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError, MemoryError)
 
 
 def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
+    """Open a journal that exists. Transactions are left to the caller's own BEGIN and COMMIT."""
     address = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
     connection = sqlite3.connect(address, uri=True, isolation_level=None, timeout=PATIENCE)
-    connection.text_factory = lambda text: text.decode(errors="replace")  # its seal then fails
+    # A damaged key must fail only its own row's seal, and not the whole query.
+    connection.text_factory = lambda text: text.decode(errors="replace")
     return connection
 
 
@@ -30,8 +32,8 @@ def damaged(path: Path, problem: str) -> StorageError:
 
 
 def explained(error: BaseException, path: Path, verb: str) -> StorageError:
-    """`verb` is "read" or "written"."""
-    match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+    """One of `ERRORS`, with its cause and cure. `verb` is "read" or "written"."""
+    match getattr(error, "sqlite_errorcode", 0) & 0xFF:  # the higher bits only refine the code
         case sqlite3.SQLITE_FULL:
             cure = MAKE_ROOM
         case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:

@@ -11,7 +11,7 @@ without a new storage format.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -25,6 +25,8 @@ Key = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class Table(Generic[R]):
+    """Describes one table, whose records have the type `R`, and makes its SQL."""
+
     name: str
     key: tuple[str, ...]  # the names of the columns
     record: type[R]
@@ -59,11 +61,12 @@ class Table(Generic[R]):
         each = [f"{column} = ?" for column in self.key]
         return [" AND ".join(each[:length]) or "1" for length in range(len(each) + 1)]
 
-    def seal(self, key: Sequence[Any], record: bytes) -> int:
+    def seal(self, key: Sequence[object], record: bytes) -> int:
+        """The row's checksum. It covers the table and the key, so a row that has moved fails it."""
         place = xxh3_64_intdigest(encode((self.name, *key)))
         return xxh3_64_intdigest(record, place) >> 1  # SQLite's integers are signed
 
-    def read(self, row: Sequence[Any]) -> R | None:
+    def read(self, row: Sequence[object]) -> R | None:
         """The record in a row of all the columns, or None if the row is damaged."""
         *key, seal, record = row
         if not isinstance(record, bytes) or seal != self.seal(key, record):
@@ -88,6 +91,8 @@ class Head(msgspec.Struct):
 
 
 class Audited(msgspec.Struct):
+    """One entry of the audit trail."""
+
     time: float
     who: str
     action: str
@@ -98,8 +103,8 @@ HEAD = Table("head", ("only",), Head, is_tallied=False)
 AUDIT = Table("audit", ("number",), Audited, is_vital=False)
 
 
-def tally(seals: Sequence[Sequence[Any]]) -> int:
-    """The XOR of a query's one column."""
+def tally(seals: Sequence[Sequence[object]]) -> int:
+    """The XOR of a query's one column. A seal so damaged that it is no number still changes it."""
     total = 0
     for (seal,) in seals:
         total ^= seal if isinstance(seal, int) else 1
