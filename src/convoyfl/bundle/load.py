@@ -7,6 +7,7 @@ import importlib.util
 import linecache
 import operator
 import sys
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -19,25 +20,30 @@ from convoyfl.protocol.messages import Bundle, Module
 
 
 def install(bundle: Bundle, folder: Path) -> Any:
-    """Import the flow and return its class.
+    """Import the flow and return its class. Whatever its top level raises is passed on."""
+    make_importable(bundle.modules, bundle.values, folder)
+    with importing({module.filename for module in bundle.modules}):
+        return operator.attrgetter(bundle.flow_class)(importlib.import_module(bundle.main))
+
+
+def make_importable(modules: Sequence[Module], values: Mapping[str, str], folder: Path) -> None:
+    """From here on, importing one of these modules runs its source and sets its outside values.
 
     The files are also written to `folder`, where processes that steps spawn can import them.
     """
-    finder = _Finder(bundle, folder)
-    for module in bundle.modules:
-        path = finder.path(module)
+    for module in modules:
+        path = _path_of(module, folder)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(module.source, "utf-8")
         lines = module.source.splitlines(keepends=True)
         # Without a time, linecache never looks for the user's path on this machine.
         linecache.cache[module.filename] = len(module.source), None, lines, module.filename
     sys.path.insert(0, str(folder))
-    sys.meta_path.insert(0, finder)
-    with importing({module.filename for module in bundle.modules}):
-        return operator.attrgetter(bundle.flow_class)(importlib.import_module(bundle.main))
+    sys.meta_path.insert(0, _Finder(modules, values, folder))
 
 
 def vocabulary_of(bundle: Bundle) -> Vocabulary:
+    """The classes and functions that the state of this bundle's run may name."""
     own = {module.name for module in bundle.modules}
     return Vocabulary(bundle.main, own.__contains__, bundle.imports, bundle.trusted_types)
 
@@ -45,52 +51,83 @@ def vocabulary_of(bundle: Bundle) -> Vocabulary:
 def differing_numbers(bundle: Bundle) -> list[tuple[str, str, str]]:
     """Each number that the top level computed differently here: name, user's value, ours."""
     found = []
-    for key, theirs in bundle.numbers.items():
-        module, _, name = key.partition(":")
-        with suppress(KeyError, AttributeError):
-            ours = str(comparable(operator.attrgetter(name)(sys.modules[module])))
-            found += [(name, theirs, ours)] if ours != theirs else []
+    for key, value in get_globals(bundle.numbers).items():
+        ours = str(comparable(value))
+        if ours != bundle.numbers[key]:
+            found.append((key.partition(":")[2], bundle.numbers[key], ours))
     return found
 
 
+def get_globals(keys: Iterable[str]) -> dict[str, object]:
+    """What this process has at each "module:name" or "module:Class.attribute", if anything."""
+    found = {}
+    for key in keys:
+        module, _, name = key.partition(":")
+        with suppress(KeyError, AttributeError):
+            found[key] = operator.attrgetter(name)(sys.modules[module])
+    return found
+
+
+def set_globals(values: Mapping[str, object]) -> None:
+    """The reverse of `get_globals`. A module that has not been imported is passed over."""
+    for key, value in values.items():
+        module, _, name = key.partition(":")
+        if module in sys.modules:
+            _assign(sys.modules[module], name, value)
+
+
+def _assign(module: ModuleType, name: str, value: object) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(getattr(module, owner) if owner else module, attribute, value)
+
+
+def _path_of(module: Module, folder: Path) -> Path:
+    path = folder.joinpath(*module.name.split("."))
+    return path / "__init__.py" if module.is_package else path.with_name(f"{path.name}.py")
+
+
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, bundle: Bundle, folder: Path) -> None:
-        self._bundle = bundle
+    """Claims the bundle's modules before any installed module of the same name can."""
+
+    def __init__(self, modules: Iterable[Module], values: Mapping[str, str], folder: Path) -> None:
+        self._modules = {module.name: module for module in modules}
+        self._values = values
         self._folder = folder
-        self._modules = {module.name: module for module in bundle.modules}
 
-    def path(self, module: Module) -> Path:
-        path = self._folder.joinpath(*module.name.split("."))
-        return path / "__init__.py" if module.is_package else path.with_name(f"{path.name}.py")
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._modules:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        module = self._modules.get(name)
+        if module is None:
             return None
-        location = str(self.path(self._modules[name]))
-        loader = _Loader(self._modules[name], location, self._bundle.values)
+        prefix = f"{name}:"
+        values = {
+            key.removeprefix(prefix): expression
+            for key, expression in self._values.items()
+            if key.startswith(prefix)
+        }
+        location = str(_path_of(module, self._folder))
+        loader = _Loader(module, location, values)
         return importlib.util.spec_from_file_location(name, location, loader=loader)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    """Runs one module under the user's file name, and sets its outside values."""
+
     def __init__(self, module: Module, location: str, values: dict[str, str]) -> None:
         super().__init__(module.name, location)
         self._module = module
-        pairs = ((*key.split(":"), text) for key, text in values.items())
-        self._values = {name: text for owner, name, text in pairs if owner == module.name}
+        self._values = values
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self._module.source, self._module.filename, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        # Before, for class bodies and defaults that read them; after, to have the last word.
-        for name, text in self._values.items():
+        # The values are set first, for the class bodies and defaults that read them.
+        for name, expression in self._values.items():
             with suppress(AttributeError):  # it needs a class that the module has yet to define
-                _assign(module, name, text)
+                _assign(module, name, evaluate(expression))
         super().exec_module(module)
-        for name, text in self._values.items():
-            _assign(module, name, text)
-
-
-def _assign(module: ModuleType, name: str, text: str) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(getattr(module, owner) if owner else module, attribute, evaluate(text))
+        # They are set again, because the source may have given the same names their defaults.
+        for name, expression in self._values.items():
+            _assign(module, name, evaluate(expression))

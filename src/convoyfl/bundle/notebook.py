@@ -1,199 +1,145 @@
-"""Reads a notebook's exported cells as one module."""
+"""Reads a saved notebook's exported cells as one module."""
 
 import ast
 import inspect
-import itertools
 import json
 import re
-import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType
 
+from convoyfl.bundle import magics, requirements
 from convoyfl.errors import FlowError
 
 _EXPORT = re.compile(r"\s*#\s*\|\s*export[is]?\s*$")
 _DEFAULT_EXP = re.compile(r"^\s*#\s*\|\s*default_exp\b", re.MULTILINE)
-_MAGIC = re.compile(r"(\s*)((\w+\s*=\s*)?[!%]|\?|pip3?\s|[\w.]+\?{1,2}\s*$)")
-_PIP = re.compile(
-    r"\s*[!%]?\s*(?:\S*python\S*\s+-m\s+|\{sys\.executable\}\s+-m\s+|uv\s+)?"
-    r"pip3?(?:\s+-\S+)*\s+install\b"
-)
-# Only outside quotes: inside them, a semicolon leads a requirement's marker.
-_COMMAND_END = re.compile(r"""(?:&&|;)(?=(?:[^'"]|'[^']*'|"[^"]*")*$)""")
-_COMMENT = re.compile(r"(^|\s)#.*")
-_PYTHON_CELL_MAGICS = ("%%time", "%%capture", "%%prun")
-_OPTIONS_WITH_VALUE = {
-    *("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "-c", "--constraint"),
-    *("-t", "--target", "--trusted-host", "--progress-bar", "--upgrade-strategy", "--timeout"),
-    *("-e", "--editable", "--no-binary", "--only-binary", "--cache-dir", "--root-user-action"),
-}
+
+
+class UnmarkedNotebook(FlowError, ValueError):
+    """The notebook lacks the marks that say which cells to send."""
 
 
 @dataclass
 class Notebook:
+    """The cells that start with `#| export`, joined in order and without IPython's own lines.
+
+    Cells are numbered from 1 among all cells, as Jupyter's status bar counts them.
+    """
+
     path: Path
     source: str = ""
-    cells: list[tuple[int, int]] = field(default_factory=list)
-    requirements: list[str] = field(default_factory=list)
-    unexported: list[ast.stmt] = field(default_factory=list)
+    cells: list[tuple[int, int]] = field(default_factory=list)  # number, first line in `source`
+    requirements: list[str] = field(default_factory=list)  # from the exported `pip install` lines
+    unexported: list[ast.stmt] = field(default_factory=list)  # the statements of the other cells
 
     @classmethod
     def read(cls, path: Path) -> "Notebook":
-        """Cells are numbered from 1 among all cells, as Jupyter's status bar counts them."""
-        try:
-            cells = json.loads(path.read_bytes())["cells"]
-            texts = {
-                number: "".join(cell["source"])
-                for number, cell in enumerate(cells, 1)
-                if cell["cell_type"] == "code"
-            }
-        except OSError as error:
-            raise FlowError(
-                f"The notebook {path} cannot be read: {error.strerror}. Save it, and give its "
-                "path as notebook_path."
-            ) from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise FlowError(
-                f"{path} is not a Jupyter notebook of format 4 ({error!r}). Save it again from "
-                "Jupyter."
-            ) from None
+        """Raises `FlowError` for a file that is no notebook, exports nothing, or does not parse."""
+        texts = _code_cells(path)
         if not any(map(_DEFAULT_EXP.search, texts.values())):
             raise UnmarkedNotebook(
                 f"{path} has no `#| default_exp experiment` line. Put that in a code cell, start "
                 "each cell that the flow needs with `#| export`, and save the notebook."
             )
-        notebook, lines = cls(path), list[str]()
+        notebook = cls(path)
         for number, text in texts.items():
             cell = text.replace("\r\n", "\n").split("\n")
-            head = itertools.takewhile(lambda line: line.strip()[:1] in "#%", cell)
-            code = _without_magics(cell)
-            if not any(map(_EXPORT.match, head)):
+            if _is_exported(cell):
+                notebook._export(number, cell)
+            else:
                 with suppress(SyntaxError):
-                    notebook.unexported += ast.parse("\n".join(code)).body
-                continue
-            try:
-                ast.parse("\n".join(code))
-            except SyntaxError as error:
-                raise FlowError(
-                    f"{path}, cell {number}, line {error.lineno}: {error.msg}"
-                ) from None
-            notebook.cells.append((number, len(lines) + 1))
-            lines += code
-            for line, command in _shell_commands(cell, code):
-                if pip := _PIP.match(command):
-                    try:
-                        words = shlex.split(_COMMENT.sub("", command[pip.end() :]))
-                    except ValueError as error:
-                        raise FlowError(f"{path}, cell {number}, line {line}: {error}") from None
-                    notebook.requirements += _requirements(words, path.parent)
+                    notebook.unexported += ast.parse("\n".join(magics.python_of(cell))).body
         if not notebook.cells:
             raise UnmarkedNotebook(
                 f"{path} has no cell that starts with `#| export`. Put that line first in each "
                 "cell that the flow needs, and save the notebook."
             )
-        notebook.source = "\n".join(lines) + "\n"
         return notebook
 
     def check_saved(self, functions: Iterable[FunctionType]) -> None:
-        """Raise if the kernel runs code that the saved, exported cells do not hold."""
-        saved = {ast.dump(node) for node in ast.walk(ast.parse(self.source)) if _is_def(node)}
-        hidden = {ast.dump(n) for s in self.unexported for n in ast.walk(s) if _is_def(n)}
+        """Raise `FlowError` if the kernel runs code that the saved, exported cells do not hold."""
+        exported = _function_dumps(ast.parse(self.source).body)
+        unexported = _function_dumps(self.unexported)
         for function in functions:
-            try:
-                live = _first_statement(inspect.getsource(function.__code__))
-            except (OSError, SyntaxError):
+            live = _live_dump(function)
+            if live is None or live in exported:
                 continue
-            if not _is_def(live) or "get_ipython" in function.__code__.co_names:
-                continue
-            if ast.dump(live) in hidden - saved:
+            if live in unexported:
                 raise FlowError(
                     f"The flow needs {function.__qualname__}, whose cell in {self.path.name} is "
                     "not exported. Start that cell with `#| export` and save the notebook."
                 )
-            if ast.dump(live) not in saved:
-                raise FlowError(
-                    f"{function.__qualname__} in {self.path.name} is not what the kernel is "
-                    "running. Save the notebook, and run the cell again if you have edited it."
-                )
+            raise FlowError(
+                f"{function.__qualname__} in {self.path.name} is not what the kernel is "
+                "running. Save the notebook, and run the cell again if you have edited it."
+            )
 
-
-class UnmarkedNotebook(FlowError, ValueError):
-    pass
-
-
-def _first_statement(source: str) -> ast.AST:
-    """Without dedenting, which would change strings of several lines."""
-    if not source[:1].isspace():
-        return ast.parse(source).body[0]
-    return ast.parse(f"if 1:\n{source}").body[0].body[0]  # type: ignore[attr-defined, no-any-return]
-
-
-def _is_def(node: ast.AST) -> bool:
-    return isinstance(node, ast.FunctionDef)
-
-
-def _without_magics(cell: list[str]) -> list[str]:
-    """Replaces IPython's own lines, keeping the line numbers."""
-    first = next((line for line in cell if line.strip()[:1] not in "#"), "")
-    if first.startswith("%%") and not first.startswith(_PYTHON_CELL_MAGICS):
-        return [""] * len(cell)
-    lines = list(cell)
-    # Going by the parser's complaints leaves `%` and `!=` at the start of a wrapped line alone.
-    while True:
+    def _export(self, number: int, cell: list[str]) -> None:
+        where = f"{self.path}, cell {number}"
+        python = magics.python_of(cell)
+        text = "\n".join(python)
         try:
-            ast.parse("\n".join(lines))
-            return lines
+            ast.parse(text)
         except SyntaxError as error:
-            index = min(error.lineno or 1, len(lines)) - 1
-            magic = _MAGIC.match(lines[index])
-            if magic is None:
-                return lines
-            replacement = f"{magic[1]}pass" if magic[1] else ""
-            while index < len(lines):
-                continued, lines[index], replacement = lines[index].endswith("\\"), replacement, ""
-                index += 1
-                if not continued:
-                    break
+            raise FlowError(f"{where}, line {error.lineno}: {error.msg}") from None
+        self.cells.append((number, self.source.count("\n") + 1))
+        self.source += f"{text}\n"
+        for line, command in magics.shell_commands(cell, python):
+            try:
+                arguments = requirements.pip_arguments(command)
+            except ValueError as error:
+                raise FlowError(f"{where}, line {line}: {error}") from None
+            self.requirements += requirements.named_by(arguments, self.path.parent)
 
 
-def _shell_commands(cell: list[str], code: list[str]) -> Iterator[tuple[int, str]]:
-    """The commands on the lines that are not Python, each with its line number."""
-    text = ""
-    for number, (written, kept) in enumerate(zip(cell, code, strict=True), 1):
-        if written != kept:
-            text += written.removesuffix("\\")
-            if not written.endswith("\\"):
-                yield from ((number, command) for command in _COMMAND_END.split(text))
-                text = ""
-
-
-def _requirements(words: list[str], folder: Path, within: tuple[Path, ...] = ()) -> Iterator[str]:
-    rest = iter(words)
-    for word in rest:
-        if word.startswith((">", "2>", "&>", "|")):
-            return
-        if option := re.fullmatch(r"(?:-[qUv]*r|--requirement=?)(.*)", word):
-            yield from read_requirements(folder / (option[1] or next(rest, "")), within)
-        elif word in _OPTIONS_WITH_VALUE:
-            next(rest, None)
-        elif not word.startswith("-") and not _is_runtime_itself(word):
-            yield word
-
-
-def read_requirements(path: Path, within: tuple[Path, ...] = ()) -> Iterator[str]:
-    """`within` has the files that led to this one, which may name each other."""
+def _code_cells(path: Path) -> dict[int, str]:
     try:
-        lines = [] if path.resolve() in within else path.read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise FlowError(f"The requirements file {path} cannot be read: {error}") from None
-    for line in (_COMMENT.sub("", line).strip() for line in lines):
-        if line:
-            words = line.split() if line[0] == "-" else [line]
-            yield from _requirements(words, path.parent, (*within, path.resolve()))
+        cells = json.loads(path.read_bytes())["cells"]
+        return {
+            number: "".join(cell["source"])
+            for number, cell in enumerate(cells, 1)
+            if cell["cell_type"] == "code"
+        }
+    except OSError as error:
+        raise FlowError(
+            f"The notebook {path} cannot be read: {error.strerror}. Save it, and give its "
+            "path as notebook_path."
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise FlowError(
+            f"{path} is not a Jupyter notebook of format 4 ({error!r}). Save it again from Jupyter."
+        ) from None
 
 
-def _is_runtime_itself(requirement: str) -> bool:
-    return bool(re.search(r"(^|/)(openfl|convoyfl)(\.git|[^\w-]|$)", requirement))
+def _is_exported(cell: list[str]) -> bool:
+    """The mark may follow blank lines, comments and magics, but no code."""
+    for line in cell:
+        if _EXPORT.match(line):
+            return True
+        if line.strip() and not line.strip().startswith(("#", "%")):
+            return False
+    return False
+
+
+def _function_dumps(statements: list[ast.stmt]) -> set[str]:
+    """Each function and method, in a form that is blind to layout and comments."""
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return {ast.dump(node) for node in nodes if isinstance(node, ast.FunctionDef)}
+
+
+def _live_dump(function: FunctionType) -> str | None:
+    """The function as the kernel has it. None if it cannot be compared with a saved one."""
+    if "get_ipython" in function.__code__.co_names:  # IPython has rewritten a magic in it
+        return None
+    try:
+        source = inspect.getsource(function.__code__)
+        # A method is put in a block and not dedented, which would change strings of several lines.
+        is_indented = source[:1].isspace()
+        statement = ast.parse(f"if 1:\n{source}" if is_indented else source).body[0]
+    except (OSError, SyntaxError):
+        return None
+    if is_indented and isinstance(statement, ast.If):
+        statement = statement.body[0]
+    return ast.dump(statement) if isinstance(statement, ast.FunctionDef) else None

@@ -4,11 +4,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import replace
-
-from convoyfl.bundle.collect import Collector
+from convoyfl.bundle import collect
 from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.bundle.site_code import site_code
 from convoyfl.codec.blob_store import BlobStore
@@ -21,8 +18,8 @@ from convoyfl.flow.joins import advice, verdict
 from convoyfl.flow.options import rules_of
 from convoyfl.flow.policy import Policy
 from convoyfl.flow.spec import FLSpec
-from convoyfl.flow.steps import place_of, steps_of
-from convoyfl.protocol.messages import Experiment, Packed, TypeRule
+from convoyfl.flow.steps import place_of
+from convoyfl.protocol.messages import Bundle, Experiment, Packed, TypeRule
 from convoyfl.text import listing
 
 
@@ -39,51 +36,54 @@ class Terms:
 
 
 class Shipment:
-    """Pack each state first: the source must include the classes that they name."""
+    """One submission or resume in the making, whose blobs are written to `folder`.
+
+    Pack every state before asking for the `experiment`. Packing finds the classes and functions
+    that a state names, and their source must travel too.
+    """
 
     def __init__(self, flow: FLSpec, terms: Terms, folder: Path) -> None:
         self._flow = flow
         self._class = type(flow)
+        self._code = analysis.code_of(self._class)
         self._terms = terms
         self._blob_store = BlobStore(folder, at_node=False)
         self._finder = ModuleFinder()
         self._main = self._class.__module__
         self._vocabulary = Vocabulary(self._main, self._finder.is_own, (), terms.trusted_types)
 
-    def pack(self, attributes: Mapping[str, Any], guard: Guard | None = None) -> Packed:
+    def pack(self, attributes: Mapping[str, object], guard: Guard | None = None) -> Packed:
         return pack(attributes, self._blob_store, self._vocabulary, guard)
 
     def seed(self) -> Packed | None:
+        """The underscore attributes that each site starts with, checked against the type rule."""
         seed = analysis.site_seed(self._flow)
         return self.pack(seed, Guard([self._terms.type_rule], self._main)) if seed else None
 
     def experiment(self) -> Experiment:
-        flow_class, terms, steps = self._class, self._terms, steps_of(self._class)
-        functions = [each for step in steps for each in analysis.functions_used(flow_class, step)]
-        collector = Collector(flow_class, terms.notebook_path, self._finder)
-        bundle = collector.collect(functions, self._vocabulary.named(), terms.requirements)
-        bundle = replace(bundle, trusted_types=terms.trusted_types)
-        script = bundle.main if self._main == "__main__" else SCRIPT_MODULE
-        lineage = {
-            base.__name__: [name for name in vars(base) if place_of(base, name) == "aggregator"]
-            for base in flow_class.__mro__
-            if issubclass(base, FLSpec)
-        }
-        members = vars(sys.modules[self._main]).values()
-        beside = [
-            each.__name__ for each in members if isinstance(each, type) and issubclass(each, FLSpec)
-        ]
+        """The flow's code and the terms. Raises `FlowError` for code that cannot be sent."""
+        terms = self._terms
+        bundle = collect.whole_flow(
+            self._code,
+            self._finder,
+            in_state=self._vocabulary.named(),
+            notebook_path=terms.notebook_path,
+            requirements=terms.requirements,
+            trusted_types=terms.trusted_types,
+        )
+        script_on_nodes = bundle.main if self._main == "__main__" else SCRIPT_MODULE
         return Experiment(
             bundle,
             terms.sites,
-            rules_of(terms.policy, script),
-            site_code(bundle, lineage, [*lineage, *beside]),
+            rules_of(terms.policy, script_on_nodes),
+            self._site_code(bundle),
             terms.type_rule,
             keep_steps=self._flow.checkpoint,
-            underscored=sorted(analysis.underscored_at_sites(flow_class)),
+            underscored=sorted(analysis.underscored_at_sites(self._class)),
         )
 
     def notices(self, experiment: Experiment) -> list[str]:
+        """What the user should know: the joins that need every site, and the outside values."""
         notices = [
             advice.at_submission(join, doubt)
             for join, doubt in verdict.positional_joins(self._class).items()
@@ -92,6 +92,15 @@ class Shipment:
             shown = (f"{key.partition(':')[2]} = {_short(text)}" for key, text in values.items())
             notices.append(f"Sending values set outside the top level: {listing(shown, 100)}")
         return [experiment.bundle.with_cells(notice) for notice in notices]
+
+    def _site_code(self, bundle: Bundle) -> str:
+        lineage = {
+            base.__name__: [name for name in vars(base) if place_of(base, name) == "aggregator"]
+            for base in self._class.__mro__
+            if issubclass(base, FLSpec)
+        }
+        beside = self._code.flows_in(sys.modules[self._main]).values()
+        return site_code(bundle, lineage, [*lineage, *(each.__name__ for each in beside)])
 
 
 def _short(text: str) -> str:

@@ -15,5 +15,4 @@ the user's code is called.
     library       what the functions of Python, NumPy and torch do to both
     memory        variables and attributes
     expressions, calls, statements      the reader itself, each built on the one before
-    source        from a function to its syntax tree
 """

@@ -15,7 +15,6 @@ from convoyfl.flow.joins.expressions import SITE_RESULT, YIELDED, Expressions, R
 from convoyfl.flow.joins.memory import Closure, Instance, Parent, Partial, Scope, class_of, lasting
 from convoyfl.flow.joins.reading import Reading
 from convoyfl.flow.joins.sequences import element, iterated
-from convoyfl.flow.joins.source import Definition, definition_of, is_users
 from convoyfl.flow.joins.values import (
     OUTSIDE,
     UNKNOWN,
@@ -28,6 +27,7 @@ from convoyfl.flow.joins.values import (
     per_site,
     row,
 )
+from convoyfl.flow.source import Definition, definition_of, is_users
 
 Keywords = dict[str, Value]
 

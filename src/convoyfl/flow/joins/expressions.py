@@ -23,7 +23,6 @@ from convoyfl.flow.joins.memory import (
 )
 from convoyfl.flow.joins.reading import Reading, length_of
 from convoyfl.flow.joins.sequences import inside, iterated
-from convoyfl.flow.joins.source import is_users
 from convoyfl.flow.joins.values import (
     OUTSIDE,
     UNKNOWN,
@@ -36,6 +35,7 @@ from convoyfl.flow.joins.values import (
     per_site,
     row,
 )
+from convoyfl.flow.source import is_users
 
 RUNTIME = object()  # the `known` of `self.runtime`
 SITE_RESULT = object()  # the `known` of an item of `inputs`

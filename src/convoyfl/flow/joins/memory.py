@@ -8,8 +8,8 @@ from types import FunctionType
 from typing import Any
 
 from convoyfl.flow.joins.reading import Reading
-from convoyfl.flow.joins.source import Definition
 from convoyfl.flow.joins.values import OUTSIDE, UNKNOWN, Slot, Value, blend, either, flat
+from convoyfl.flow.source import Definition
 
 Writes = dict[Slot, Value]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from convoyfl.flow.analysis import names_used, reachable
+from convoyfl.flow.analysis import code_of, reachable
 from convoyfl.flow.joins.expressions import SITE_RESULT, TooLong
 from convoyfl.flow.joins.memory import Instance, Writes
 from convoyfl.flow.joins.reading import Attendance, Reading
@@ -116,7 +116,7 @@ class _Walk:
         memory = self._memory
         if step == "end" or not any(value.feels_absence for value in memory.kept(state)):
             return
-        for name in sorted(names_used(self._class, step) & self._steps.keys()):
+        for name in code_of(self._class).steps_named_by(step):
             if (step, name) in self._visited:
                 continue
             self._visited.add((step, name))

@@ -10,13 +10,15 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from convoyfl.errors import ConvoyError
 
 
 def connect(dashboard_host: str | None, dashboard_port: int | None) -> str:
-    """Returns a name for the connection, which changes when Ray is shut down and started again."""
+    """Connect unless Ray is connected already, and return a name for the connection.
+
+    The name changes when Ray is shut down and started again, which ends all actors.
+    """
     if importlib.util.find_spec("ray") is None:
         raise ConvoyError('backend="ray" needs Ray. Install it: pip install "convoyfl[ray]"')
     if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
@@ -47,13 +49,14 @@ def _start(dashboard_host: str | None, dashboard_port: int | None) -> None:
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     token = os.environ.get("RAY_AUTH_TOKEN_PATH", f"{home}/.ray/auth_token")  # Ray makes it there
-    options: dict[str, Any] = {
+    options: dict[str, object] = {
         "include_dashboard": bool(dashboard_host or dashboard_port),
         "dashboard_host": dashboard_host or "127.0.0.1",
         "dashboard_port": dashboard_port,
         "runtime_env": {"env_vars": {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}},
     }
-    # Keeps Ray on loopback, on Linux too. Once Ray is imported, only its services would see this.
+    # Despite its name, this setting keeps Ray on loopback on Linux too. Ray reads it on import, so
+    # after that it would reach only the services, and they would disagree with this process.
     loopback = {} if "ray" in sys.modules else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with _environment(HOME=home, PYTHONUSERBASE=site.getuserbase(), **loopback):
         import ray
@@ -63,6 +66,7 @@ def _start(dashboard_host: str | None, dashboard_port: int | None) -> None:
 
 @contextmanager
 def _environment(**values: str) -> Iterator[None]:
+    """Set environment variables for the processes that start within the block."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

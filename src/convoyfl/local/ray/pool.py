@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 
@@ -20,10 +19,11 @@ class Share:
     """One actor's sites. They take turns, so it reserves the largest of their requests."""
 
     sites: tuple[str, ...]
-    needs: dict[str, float]
+    needs: dict[str, float]  # by Ray's names, "CPU" and "GPU"
 
 
 def deal(sites: Sequence[Collaborator], actors: int) -> list[Share]:
+    """Deal the sites out like cards. There are never more shares than sites."""
     hands = [sites[first::actors] for first in range(min(actors, len(sites)))]
     return [
         Share(
@@ -35,9 +35,12 @@ def deal(sites: Sequence[Collaborator], actors: int) -> list[Share]:
 
 
 class Actor:
+    """The handle of one Ray actor, with what the user's process knows of it."""
+
     def __init__(self, share: Share) -> None:
         self.share = share
-        self.holds: dict[str, list[Any]] = {}  # the objects that each site's data was copied from
+        # For each site, the user's objects from which the actor's copy of its data was made.
+        self.holds: dict[str, list[object]] = {}
         self.is_alive = True
         self.host = _RemoteHost.options(
             num_cpus=share.needs["CPU"], num_gpus=share.needs["GPU"], scheduling_strategy="SPREAD"
@@ -49,6 +52,11 @@ class Actor:
 
 
 class Pool:
+    """An actor for each share of `plan`. `job` names the connection to Ray that they belong to.
+
+    Raises `ValueError` if the cluster could never hold them all.
+    """
+
     def __init__(self, job: str, plan: list[Share]) -> None:
         self.job = job
         self.plan = plan
@@ -58,12 +66,14 @@ class Pool:
             gc.collect()  # a discarded runtime's actors hold their resources until it is collected
         self._actors = [Actor(share) for share in plan if share.needs["GPU"]]
         others = [share for share in plan if not share.needs["GPU"]]
-        if self._actors and others:  # or those could take the CPUs of the nodes with GPUs
+        if self._actors and others:
+            # Actors with GPUs are placed first, or the others could take their nodes' CPUs.
             calls = [actor.host.ready.remote() for actor in self._actors]
             ray.wait(calls, num_returns=len(calls), timeout=30)
         self._actors += map(Actor, others)
 
     def actors(self) -> list[Actor]:
+        """The actors, with a new one in place of each that has died."""
         self._actors = [each if each.is_alive else Actor(each.share) for each in self._actors]
         return self._actors
 
@@ -72,10 +82,11 @@ class Pool:
 
 
 def _check_fit(plan: list[Share]) -> None:
-    """Ray would wait for ever for resources that do not exist."""
+    """Refuse resources that do not exist, for which Ray would wait for ever."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     for kind in ("CPU", "GPU"):
-        keyword, sizes = f"num_{kind.lower()}s", [node.get(kind, 0) for node in nodes]
+        keyword = f"num_{kind.lower()}s"
+        sizes = [node.get(kind, 0) for node in nodes]
         for share in plan:
             if share.needs[kind] > max(sizes):
                 raise ValueError(

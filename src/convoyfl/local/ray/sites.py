@@ -16,7 +16,7 @@ import ray
 from convoyfl.codec import generators
 from convoyfl.errors import ConvoyError
 from convoyfl.flow.participants import Collaborator
-from convoyfl.local.ray.actor import Raised, Seeds
+from convoyfl.local.ray.actor import Raised, Seeds, WrappedReport
 from convoyfl.local.ray.code import Courier, Lesson
 from convoyfl.local.ray.parcels import Parcel, name_the_unpicklable
 from convoyfl.local.ray.pool import Actor, Pool
@@ -34,6 +34,8 @@ class SiteTraceback(Exception):
 
 
 class RaySites:
+    """The `Sites` of one run, in a pool's actors. A site's exception is raised here as it was."""
+
     def __init__(
         self, pool: Pool, recipe: SiteRecipe, participants: Iterable[Collaborator]
     ) -> None:
@@ -46,15 +48,19 @@ class RaySites:
         self._actor_of = {site: actor for actor in self._actors for site in actor.share.sites}
         self._courier = Courier(recipe.flow_class, pool.taught)
         self._lessons_sent = dict.fromkeys(self._actors, 0)
-        self._pending: dict[Any, tuple[Actor, list[str]]] = {}
+        # The calls that have not been answered, each with its actor and the sites that it is for.
+        self._pending: dict[ray.ObjectRef, tuple[Actor, list[str]]] = {}
 
     def start(self) -> None:
+        """Send the actors the flow and any new data, and wait until they have built their sites."""
         entropy = _generator_digests()
         data = {name: self._new_data(name) for name in self._participants}
         setups = {}
         for actor in self._actors:
             names = actor.share.sites
-            callables = {n: self._participants[n].private_attributes_callable for n in names}
+            callables = {
+                name: self._participants[name].private_attributes_callable for name in names
+            }
             parcels = {name: data[name] for name in names if data[name]}
             setups[actor] = self._courier.wrap((self._recipe, callables, parcels))
         self._await_actors()
@@ -62,11 +68,12 @@ class RaySites:
             seeds = {name: _seeds(entropy, name) for name in actor.share.sites}
             call = actor.host.begin.remote(self._id, self._lessons(actor), seeds, setup)
             self._pending[call] = actor, list(seeds)
-        list(self._results(list(self._participants)))
+        list(self._await_reports(list(self._participants)))  # there are none, but a site may raise
         for name, participant in self._participants.items():
             self._actor_of[name].holds[name] = _sources(participant)
 
     def run_round(self, cursor: Cursor, names: list[str], sent: dict[str, Any]) -> list[Report]:
+        """Run a step at these sites, and return their reports in the same order."""
         broadcast = ray.put(self._wrap(sent, sent))
         shares: dict[Actor, list[str]] = {}
         for name in names:
@@ -77,31 +84,40 @@ class RaySites:
             self._pending[call] = actor, share
         reports = {
             site: Report(site, join, parcel.open(self._classes), metrics, output)
-            for site, join, parcel, metrics, output in self._results(names)
+            for site, join, parcel, metrics, output in self._await_reports(names)
         }
         return [reports[name] for name in names]
 
     def close(self) -> None:
+        """End the run. An actor that is still at work is killed, and the next run replaces it."""
         if self._pending:
             calls = list(self._pending)
-            for call in ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS)[1]:
-                self._pending[call][0].kill()
+            _, unfinished = ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS)
+            for call in unfinished:
+                actor, _ = self._pending[call]
+                actor.kill()
         for actor in self._actors:
             if actor.is_alive:
                 actor.host.finish.remote(self._id)
-        self._pending, self._actors, self._actor_of, self._lessons_sent = {}, [], {}, {}
+        # An actor lives as long as any handle to it, and a finished run may be kept for long.
+        self._pending = {}
+        self._actors = []
+        self._actor_of = {}
+        self._lessons_sent = {}
         _advance_generators()
 
     def _new_data(self, name: str) -> Parcel | None:
         """A site's dict and keywords, unless its actor has them, with what steps did to them."""
-        participant, held = self._participants[name], self._actor_of[name].holds.get(name, [])
+        participant = self._participants[name]
+        held = self._actor_of[name].holds.get(name, [])
         sources = _sources(participant)
         if len(held) == len(sources) and all(map(operator.is_, held, sources)):
             return None
         data = participant.private_attributes, participant.kwargs
-        return self._wrap(data, {**data[0], **data[1]})
+        return self._wrap(data, {**participant.private_attributes, **participant.kwargs})
 
-    def _wrap(self, value: Any, attributes: dict[str, Any]) -> Parcel:
+    def _wrap(self, value: object, attributes: dict[str, Any]) -> Parcel:
+        """If `value` cannot be pickled, the error names which of `attributes` is to blame."""
         try:
             return self._courier.wrap(value)
         except Exception:
@@ -109,15 +125,17 @@ class RaySites:
             raise
 
     def _lessons(self, actor: Actor) -> list[Lesson]:
+        """Those that this actor has not been sent. They count as sent from here on."""
         lessons = self._courier.lessons[self._lessons_sent[actor] :]
         self._lessons_sent[actor] += len(lessons)
         return lessons
 
     def _await_actors(self) -> None:
         calls = {actor.host.ready.remote(): actor for actor in self._actors if not actor.holds}
-        waiting, deadline = list(calls), time.monotonic() + _START_SECONDS
+        waiting = list(calls)
+        deadline = time.monotonic() + _START_SECONDS
         while waiting:
-            waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_SLICE_SECONDS)[1]
+            _, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_SLICE_SECONDS)
             if waiting and time.monotonic() > deadline:
                 share = calls[waiting[0]].share
                 raise ConvoyError(
@@ -125,16 +143,17 @@ class RaySites:
                     f"{share.needs}. If another LocalRuntime holds that, call its close()."
                 )
 
-    def _results(self, order: list[str]) -> Iterator[Any]:
-        """Raises for the first site in `order` that fails, as one process would."""
+    def _await_reports(self, order: list[str]) -> Iterator[WrappedReport]:
+        """Yields reports as they come. Raises for the first site in `order` that fails.
+
+        That is the error which one process would raise, so it waits for all the sites before it.
+        """
         first: Raised | None = None
         while self._pending:
-            if first and all(
-                order.index(names[0]) > order.index(first.site)
-                for _, names in self._pending.values()
-            ):
+            if first and not self._is_any_pending(order[: order.index(first.site)]):
                 break
-            for call in ray.wait(list(self._pending), timeout=_SLICE_SECONDS)[0]:
+            answered, _ = ray.wait(list(self._pending), timeout=_SLICE_SECONDS)
+            for call in answered:
                 for result in self._fetch(call):
                     if not isinstance(result, Raised):
                         yield result
@@ -146,40 +165,48 @@ class RaySites:
             cause = SiteTraceback(f"at the site {first.site}\n{text}")
             raise first.error.open(self._classes) from cause
 
-    def _fetch(self, call: Any) -> Any:
+    def _is_any_pending(self, sites: list[str]) -> bool:
+        return any(names[0] in sites for _, names in self._pending.values())
+
+    def _fetch(self, call: ray.ObjectRef) -> list[WrappedReport | Raised]:
         actor, names = self._pending.pop(call)
         try:
-            return ray.get(call)
+            return list(ray.get(call))
         except ray.exceptions.RayActorError as error:
-            actor.is_alive, self.running = False, (names[0], None)
+            actor.is_alive = False
+            self.running = names[0], None
             raise ConvoyError(
                 f"The Ray actor that ran {listing(names)} died, perhaps for lack of memory. The "
                 "next run starts a new one."
             ) from error
 
 
-def _sources(participant: Collaborator) -> list[Any]:
-    mappings = participant.private_attributes, participant.kwargs
-    return [*mappings, *(part for each in mappings for item in each.items() for part in item)]
+def _sources(participant: Collaborator) -> list[object]:
+    """The objects that make up a site's data. If the user replaces any, the data is sent again."""
+    found: list[object] = []
+    for mapping in (participant.private_attributes, participant.kwargs):
+        found += [mapping, *mapping.keys(), *mapping.values()]
+    return found
 
 
 def _generator_digests() -> list[bytes]:
     """Sites are seeded from the user's generators, so a script that seeds those repeats itself."""
-    np.random.get_state()
+    np.random.get_state()  # NumPy imports its generator on first use, and `capture` needs it
     states = generators.capture()
     parts = states["python"], states["numpy"], states.get("torch", states["python"])
     return [hashlib.sha256(pickle.dumps(part)).digest() for part in parts]
 
 
 def _seeds(digests: list[bytes], site: str) -> Seeds:
-    python, numpy, torch = (
-        int.from_bytes(hashlib.sha256(digest + site.encode()).digest()[:4]) for digest in digests
-    )
-    return python, numpy, torch
+    hashes = (hashlib.sha256(digest + site.encode()).digest() for digest in digests)
+    return Seeds(*(int.from_bytes(each[:4]) for each in hashes))
 
 
 def _advance_generators() -> None:
-    """Or the next run would repeat this one. Not sooner, to leave the aggregator's draws alone."""
+    """Draw once from each of the user's generators, so that the next run gets other seeds.
+
+    This waits for the run's end, so that aggregator steps draw what they would without Ray.
+    """
     random.random()
     np.random.random()
     if torch := sys.modules.get("torch"):
