@@ -7,6 +7,7 @@ does it in the background (`Reviewer`, `Transfers`, `Supervision`) and reports b
 import asyncio
 import logging
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import assert_never
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from convoyfl.core.envoy import commands
 from convoyfl.core.envoy.holding import Holding, Safeguards
 from convoyfl.core.envoy.site import EnvoyCore
+from convoyfl.disk.blobs import BlobFolder
 from convoyfl.envoy.bulk import BulkLink
 from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
@@ -30,7 +32,7 @@ from convoyfl.errors import StorageError
 from convoyfl.node import background, crashpoints
 from convoyfl.node.supervisor.turns import Turns
 from convoyfl.protocol.jobs import Failed, Ready, Reply, Setup, TaskDone, Work
-from convoyfl.protocol.messages import Consent, Heartbeat, Orders, OwnState, Task, TaskId
+from convoyfl.protocol.messages import Blob, Consent, Heartbeat, Orders, OwnState, Task, TaskId
 
 log = logging.getLogger("convoyfl")
 
@@ -151,45 +153,55 @@ class Envoy:
 
     @background.vital()  # commands that were taken from the core and then lost would hang the run
     def _act(self) -> None:
-        for command in self.core.take_commands():
-            match command:
-                case commands.FetchTask(holding, task):
-                    self._fetch(holding, task)
-                case commands.RunTask(task, released):
-                    self._supervision.send(Work(task, released))
-                case commands.Commit(holding):
-                    if not self._commit(holding):
-                        self._act()  # the core's new commands take the place of the rest
-                        return
-                case commands.Deliver(result):
-                    self._transfers.deliver(result)
-                case commands.StopTransfers():
-                    self._transfers.stop()
-                case commands.SendHeartbeat():
-                    self.link.beat()
-                case commands.StartWorker(own):
-                    self._supervision.start(self._setup(own), self._reviewer.python)
-                case commands.StopWorker():
-                    self._supervision.stop()
-                case commands.Review(assignment):
-                    self._reviewer.forget()
-                    self._reviewer.start(assignment)
-                case commands.Tidy(holding):
-                    self._turns.add(partial(self._tidy, holding))
-                case commands.RecordRefusal(failed):
-                    self.reporter.failure(failed)
-                case _:
-                    assert_never(command)
+        # A command that is answered at once may lead to more.
+        while decided := self.core.take_commands():
+            for command in decided:
+                if not self._carry_out(command):
+                    break
+
+    def _carry_out(self, command: commands.EnvoyCommand) -> bool:
+        """Returns whether the commands that were decided along with this one still stand."""
+        match command:
+            case commands.FetchTask(holding, task):
+                self._fetch(holding, task)
+            case commands.RunTask(task, released):
+                self._supervision.send(Work(task, released))
+            case commands.Commit(holding):
+                return self._commit(holding)
+            case commands.Deliver(result):
+                self._transfers.deliver(result)
+            case commands.StopTransfers():
+                self._transfers.stop()
+            case commands.SendHeartbeat():
+                self.link.beat()
+            case commands.StartWorker(own):
+                self._supervision.start(self._setup(own), self._reviewer.python)
+            case commands.StopWorker():
+                self._supervision.stop()
+            case commands.Review(assignment):
+                self._reviewer.forget()
+                self._reviewer.start(assignment)
+            case commands.Tidy(holding):
+                self._turns.add(partial(self._tidy, holding))
+            case commands.RecordRefusal(failed):
+                self.reporter.failure(failed)
+            case _:
+                assert_never(command)
+        return True
 
     def _fetch(self, holding: Holding, task: Task) -> None:
         self.reporter.info("task received")
         crashpoints.reach("envoy.after_task")
-        needed = holding.files() | task.files()
+        folder = self._files.blobs(holding.run)
+        incoming = task.files()
         # Commit before any file goes, or the journal could name one that is gone.
         commit = partial(self._journal.keep, holding)
         with suppress(StorageError, OSError):  # the download will report what is wrong
-            self._files.blobs(holding.run).make_spares(needed, commit)
-        self._transfers.fetch(task)
+            folder.make_spares(holding.files() | incoming, commit)
+        if _has_all(folder, incoming.values()):
+            self.core.fetched(task.id)
+        else:
+            self._transfers.download(task)
 
     def _commit(self, holding: Holding) -> bool:
         """False if a result that was about to be delivered has been replaced by a failure."""
@@ -226,3 +238,10 @@ class Envoy:
             site_rule=self._safeguards.types,
             seed=self.core.holdings[run].seed,
         )
+
+
+def _has_all(folder: BlobFolder, blobs: Iterable[Blob]) -> bool:
+    try:
+        return all(map(folder.has, blobs))
+    except OSError:
+        return False  # the download will report what is wrong

@@ -32,12 +32,9 @@ class Transfers:
         self._on_upload_failed = on_upload_failed
         self._under_way: asyncio.Future[None] | None = None
 
-    def fetch(self, task: Task) -> None:
-        """Get the files that the site lacks. If it lacks none, `on_fetched` is called at once."""
-        if self._has_files_of(task):
-            self._on_fetched(task.id, None)
-        else:
-            self._under_way = background.start(self._download(task))
+    def download(self, task: Task) -> None:
+        """Get the task's files that the site lacks, and then call `on_fetched`."""
+        self._under_way = background.start(self._download(task))
 
     def deliver(self, result: TaskResult) -> None:
         """Send a result, its files first. Asking again during its upload changes nothing."""
@@ -57,13 +54,6 @@ class Transfers:
         if under_way := self._under_way:
             self.stop()
             await asyncio.wait([under_way])
-
-    def _has_files_of(self, task: Task) -> bool:
-        folder = self._files.blobs(task.id.run)
-        try:
-            return all(map(folder.has, task.files().values()))
-        except OSError:
-            return False  # the download will report what is wrong
 
     async def _download(self, task: Task) -> None:
         failure = None
