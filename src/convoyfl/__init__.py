@@ -1,10 +1,18 @@
-"""Federated learning that finishes."""
+"""Federated learning that finishes.
+
+Write a flow as a subclass of `FLSpec`, whose steps are marked `@aggregator` or `@collaborator`.
+Give it a `LocalRuntime` to simulate the sites, or a `FederatedRuntime` to reach real ones, and call
+its `run`, which returns a `Run`. `convoyfl.testing` has a real federation on one machine.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from convoyfl.version import __version__ as __version__
 
+# The public names stand twice: as imports, which type checkers and editors read, and in `_HOMES`,
+# from which each is loaded on first use. A worker must never import gRPC, and `convoy --help` needs
+# none of them. A test keeps the two alike.
 if TYPE_CHECKING:
     from convoyfl.aggregation.averaging import fedavg as fedavg
     from convoyfl.client.federated import FederatedRuntime as FederatedRuntime
@@ -28,7 +36,6 @@ if TYPE_CHECKING:
     from convoyfl.local.runtime import LocalRuntime as LocalRuntime
     from convoyfl.recovery.rebuilding import rebuilt as rebuilt
 
-# Loaded on first use: a worker must never import gRPC, and `convoy --help` needs none of it.
 _HOMES = {
     "errors": ["ConvoyError", "ExperimentFailed", "ExperimentStopped", "Failure", "FlowError"],
     "aggregation.averaging": ["fedavg"],
@@ -44,6 +51,7 @@ _HOMES = {
     "local.runtime": ["LocalRuntime"],
 }
 
+# Hidden from type checkers, which would take `__getattr__` to mean that any name exists.
 if not TYPE_CHECKING:
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 

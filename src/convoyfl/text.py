@@ -10,6 +10,7 @@ from convoyfl import limits
 
 # Control characters but tab and newline, Unicode's line breaks, and its direction overrides.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# What people call libraries in code. In a rule on types, such a name would match nothing.
 _NICKNAMES = {"np": "numpy", "pd": "pandas", "nn": "torch.nn", "tf": "tensorflow", "sp": "scipy"}
 
 
@@ -19,15 +20,17 @@ def printable(text: str) -> str:
 
 
 def without_colours(text: str) -> str:
+    """Drop a terminal's colour codes."""
     return re.sub(r"\x1b\[[0-9;]*m", "", text)
 
 
 def one_line(text: str) -> str:
+    """Like `printable`, and also spell out line breaks, so that the text cannot forge a line."""
     return printable(text).replace("\n", "\\n")
 
 
 def quoted(text: str) -> str:
-    """Marks each line of someone else's text, so that none can pass for one of ours."""
+    """Mark each line of someone else's text, so that none can pass for one of ours."""
     return textwrap.indent(text, "    | ", lambda _: True)
 
 
@@ -35,7 +38,7 @@ def bounded(text: str, limit: int = limits.ERROR_CHARS) -> str:
     """Cut out the middle of a long text: a traceback says most at its two ends."""
     if len(text) <= limit:
         return text
-    half = limit // 2 - 30
+    half = limit // 2 - 30  # leaves room for the line that marks the cut
     return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
 
 
@@ -52,7 +55,10 @@ def nearest_run(run: str, runs: Iterable[str]) -> str:
 
 
 def check_name(name: object, what: str = "A name") -> str:
-    """A site's or user's name stands in certificates, logs and folder names."""
+    """Return a site's or user's name, or raise a `ValueError` that begins with `what`.
+
+    The rule is strict because the name stands in certificates, logs and folder names.
+    """
     if not (
         isinstance(name, str)
         and re.fullmatch(r"\w([\w .@+-]*\w)?", name)
@@ -67,43 +73,60 @@ def check_name(name: object, what: str = "A name") -> str:
 
 
 def check_type_rule(allowed: object, prohibited: object) -> None:
+    """Raise `ValueError` unless at most one list is given, and each name in it could be a type's.
+
+    Nothing is imported, since a node checks its settings with this.
+    """
     if allowed is not None and prohibited is not None:
         raise ValueError("Give allowed_data_types or prohibited_data_types, not both.")
     for names in (allowed, prohibited):
-        for name in names if isinstance(names, list) else ():
-            short, _, rest = name.partition(".")
-            if short in _NICKNAMES:
-                raise ValueError(f"Write {name!r} in full: '{_NICKNAMES[short]}.{rest}'.")
-            is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
-            if not is_dotted and not isinstance(getattr(builtins, name, None), type):
-                raise ValueError(
-                    f"{name!r} is not the dotted name of a type, such as 'pandas.DataFrame'."
-                )
+        if isinstance(names, list):
+            for name in names:
+                _check_type_name(name)
+
+
+def _check_type_name(name: str) -> None:
+    library, _, rest = name.partition(".")
+    if library in _NICKNAMES:
+        raise ValueError(f"Write {name!r} in full: '{_NICKNAMES[library]}.{rest}'.")
+    is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
+    is_builtin = isinstance(getattr(builtins, name, None), type)
+    if not (is_dotted or is_builtin):
+        raise ValueError(f"{name!r} is not the dotted name of a type, such as 'pandas.DataFrame'.")
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:
+    """The first names, and a count of the rest: "a, b and 3 more"."""
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
 
 
 def table(headings: list[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [headings, *([one_line("-" if c is None else str(c)) for c in row] for row in rows)]
+    """Columns that line up, with a dash for None. Cells may hold anyone's text."""
+    lines = [headings]
+    for row in rows:
+        lines.append(["-" if cell is None else one_line(str(cell)) for cell in row])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    padded = (map(str.ljust, line, widths) for line in lines)
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
 def duration(seconds: float) -> str:
+    """A rounded length of time: "2.5 s", "90 s", "3 min" or "12 h"."""
     if seconds < 10:
         return f"{round(seconds, 1):g} s"
     if seconds < 120:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.0f} h"
 
 
 def size(count: float) -> str:
+    """A number of bytes, to three digits: "512 bytes" or "1.05 MB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 999.5:
+        if count < 999.5:  # any more would round to four digits
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"

@@ -51,7 +51,8 @@ def test_a_background_run_can_be_asked_while_it_goes_on(federation, tmp_path):
 
 def test_runs_work_inside_an_event_loop_and_can_be_awaited(federation, tmp_path):
     async def notebook_cell():
-        blocking, held = Scripted(tmp_path), Scripted(tmp_path, {"a:1": "hold"})
+        blocking = Scripted(tmp_path)
+        held = Scripted(tmp_path, {"a:1": "hold"})
         blocking.runtime = federation.runtime()
         blocking.run()
         run = start(federation, held)
@@ -158,9 +159,11 @@ def test_a_queued_run_can_be_stopped(federation, tmp_path):
 
 @pytest.mark.parametrize("direction", ["bytes_down", "bytes_up"])
 def test_stop_works_in_the_middle_of_a_transfer(federation, tmp_path, direction):
-    link, flow = federation.envoys["a"].link, Scripted(tmp_path, {"a:1": "hold"}, size=5_000_000)
+    link = federation.envoys["a"].link
+    flow = Scripted(tmp_path, {"a:1": "hold"}, size=5_000_000)
     link.bytes_per_second = 1e6 if direction == "bytes_down" else None
-    before, run = getattr(link, direction), start(federation, flow, ["a"])
+    before = getattr(link, direction)
+    run = start(federation, flow, ["a"])
     if direction == "bytes_up":
         until(lambda: flow.calls("a", 1))
         link.bytes_per_second = 1e6

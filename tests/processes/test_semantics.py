@@ -38,7 +38,8 @@ def run(runtime):
 
 
 def test_horizontal_training_gives_the_bits_of_a_plain_loop(run):
-    sites, model = [flows.site_data(n) for n in (1, 2, 3)], np.zeros(2)
+    sites = [flows.site_data(n) for n in (1, 2, 3)]
+    model = np.zeros(2)
     for _ in range(20):
         pairs = [(site["rows"], site["targets"]) for site in sites]
         models = [model - 0.5 * x.T @ (x @ model - y) / len(x) for x, y in pairs]
@@ -202,5 +203,6 @@ def test_random_generators_are_shared_in_one_process_and_each_sites_own_elsewher
 
 
 def stream(seed):
-    python, numpy = random.Random(seed), np.random.RandomState(seed)
+    python = random.Random(seed)
+    numpy = np.random.RandomState(seed)
     return [(python.random(), numpy.rand()) for _ in range(7)]

@@ -58,7 +58,8 @@ def test_no_private_attribute_is_left_on_the_flow_after_a_failed_join():
 
 
 def test_a_background_run_leaves_the_flow_alone_until_it_is_waited_for():
-    entered, go = threading.Event(), threading.Event()
+    entered = threading.Event()
+    go = threading.Event()
     flow = flow_of(lambda flow: entered.set() or go.wait(), rounds=2)
     run = flow.run(mode="async")
     entered.wait()
@@ -74,7 +75,8 @@ def test_a_background_run_leaves_the_flow_alone_until_it_is_waited_for():
 
 
 def test_stop_ends_an_endless_join_and_gives_the_state_from_before_it():
-    entered, left = threading.Event(), threading.Event()
+    entered = threading.Event()
+    left = threading.Event()
 
     def spin(flow, inputs):
         flow.model += 1
@@ -104,7 +106,8 @@ def test_two_runs_of_one_class_can_be_awaited_at_once():
 
     first = flow_of(meet, label="first", rounds=2)
     second = copy.copy(first)
-    second.label, second.runtime = "second", first.runtime
+    second.label = "second"
+    second.runtime = first.runtime
 
     async def main():
         return await asyncio.gather(first.run(mode="async"), second.run(mode="async"))
@@ -114,7 +117,8 @@ def test_two_runs_of_one_class_can_be_awaited_at_once():
 
 
 def test_overlapping_runs_with_checkpoints_each_record_only_their_own_output():
-    both, streams = threading.Barrier(2), (sys.stdout, sys.stderr)
+    both = threading.Barrier(2)
+    streams = (sys.stdout, sys.stderr)
 
     def talk(flow):
         both.wait()

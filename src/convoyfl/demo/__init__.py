@@ -4,9 +4,9 @@ import importlib.util
 import threading
 import time
 from argparse import Namespace
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convoyfl.client.progress import say
 from convoyfl.demo.diagnosis import ROUNDS, Diagnosis
@@ -16,6 +16,7 @@ from convoyfl.flow.participants import Aggregator, Collaborator
 from convoyfl.testing import Federation
 
 SITES = ("north", "east", "south", "west")
+FAILS_IN_ROUND = {"south": 3}
 
 
 def main(options: Namespace) -> None:
@@ -27,9 +28,7 @@ def main(options: Namespace) -> None:
     started = time.monotonic()
     held_out, *shares = _split_records(1 + len(SITES))
     sites = [
-        Collaborator(
-            name, private_attributes=share | {"fails_in_round": 3 if name == "south" else 0}
-        )
+        Collaborator(name, private_attributes=share | {"fails_in_round": FAILS_IN_ROUND.get(name)})
         for name, share in zip(SITES, shares, strict=True)
     ]
     say("Starting a Director and four Envoys: separate processes, over mutual TLS.")
@@ -54,13 +53,13 @@ def _kill_director_halfway(federation: Federation, run: Run) -> None:
         if event.kind == "round_joined" and event.round == ROUNDS // 2:
             break
     else:
-        return
+        return  # the run ended sooner
     say("Killing the Director with SIGKILL, and starting it again.")
     federation.director.kill()
     federation.director.start()
 
 
-def _split_records(parts: int) -> list[dict[str, Any]]:
+def _split_records(parts: int) -> list[dict[str, NDArray[np.number]]]:
     """The Wisconsin diagnostic breast cancer records (Wolberg, Street and Mangasarian)."""
     from sklearn.datasets import load_breast_cancer
 

@@ -1,7 +1,6 @@
 """The demo's flow: logistic regression that tells malignant tumours from benign ones."""
 
 import time
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,16 +10,19 @@ from convoyfl import FLSpec, Inputs, aggregator, collaborator, fedavg, log_metri
 ROUNDS = 10
 
 
-def standardised(records: NDArray[Any]) -> NDArray[Any]:
+def standardised(records: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Each feature with mean 0 and spread 1, and a column of ones for the intercept."""
     scaled = (records - records.mean(axis=0)) / records.std(axis=0)
     return np.column_stack([scaled, np.ones(len(records))])
 
 
 class Diagnosis(FLSpec):
+    """Federated averaging. The aggregator tests each round's model on records of its own."""
+
     # Private attributes: each node has its own, and they never leave it.
-    records: NDArray[Any]
-    labels: NDArray[Any]
-    fails_in_round: int
+    records: NDArray[np.float64]
+    labels: NDArray[np.int64]
+    fails_in_round: int | None
 
     @aggregator
     def start(self) -> None:
@@ -44,7 +46,8 @@ class Diagnosis(FLSpec):
     @aggregator
     def join(self, inputs: Inputs) -> None:
         self.model = fedavg([i.model for i in inputs], weights=[i.count for i in inputs])
-        self.accuracy = float(np.mean((standardised(self.records) @ self.model > 0) == self.labels))
+        predicted = standardised(self.records) @ self.model > 0
+        self.accuracy = float(np.mean(predicted == self.labels))
         log_metrics(accuracy=self.accuracy)
         print(f"accuracy after round {self.round}: {self.accuracy:.3f}")
         self.round += 1

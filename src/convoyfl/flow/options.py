@@ -1,7 +1,6 @@
 """The runtimes' keyword arguments, checked and turned into plain data."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.flow.policy import CutoffTimePolicy, PercentagePolicy, Policy
@@ -9,10 +8,12 @@ from convoyfl.protocol.messages import TypeRule
 from convoyfl.protocol.rules import Rules
 from convoyfl.text import check_type_rule
 
-Types = Iterable[str | type] | None
+# Classes or their dotted names, or just one. `trusted_types` also takes functions.
+Types = Iterable[str | Callable[..., object]] | str | type | None
 
 
-def type_names(keyword: str, given: Any) -> list[str] | None:
+def type_names(keyword: str, given: Types) -> list[str] | None:
+    """The dotted names of these types. `keyword` is the argument that an error names."""
     if given is None:
         return None
     items = [given] if isinstance(given, str | type) else list(given)
@@ -22,16 +23,17 @@ def type_names(keyword: str, given: Any) -> list[str] | None:
 
 
 def type_rule(allowed: Types, prohibited: Types) -> TypeRule | None:
-    lists = (
-        type_names("allowed_data_types", allowed),
-        type_names("prohibited_data_types", prohibited),
-    )
-    check_type_rule(*lists)
-    return TypeRule("the runtime", *lists) if lists[0] is not None or lists[1] else None
+    """The runtime's rule on what may travel, or None if it forbids nothing."""
+    allowed_names = type_names("allowed_data_types", allowed)
+    prohibited_names = type_names("prohibited_data_types", prohibited)
+    check_type_rule(allowed_names, prohibited_names)
+    if allowed_names is None and not prohibited_names:
+        return None
+    return TypeRule("the runtime", allowed_names, prohibited_names)
 
 
 def rules_of(policy: Policy, main: str) -> Rules:
-    """`main` is what nodes call the user's `__main__`."""
+    """A policy as the nodes are told it. `main` is their name for the user's `__main__`."""
     stragglers = policy.stragglers
     cutoff = stragglers if isinstance(stragglers, CutoffTimePolicy) else None
     share = stragglers if isinstance(stragglers, PercentagePolicy) else None

@@ -5,8 +5,13 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Literal
 
+from convoyfl.protocol.rules import RETRY_ON, Rules
+
+_DEFAULTS = Rules()
+
 
 def _seconds(policy: object, name: str, *, optional: bool = False) -> None:
+    """Check a frozen policy's field, and make it a plain float, since messages take no other."""
     value = getattr(policy, name)
     if value is None and optional:
         return
@@ -17,6 +22,7 @@ def _seconds(policy: object, name: str, *, optional: bool = False) -> None:
 
 
 def _count(policy: object, name: str, *, least: int) -> None:
+    """Check a frozen policy's field, and make it a plain int."""
     value = getattr(policy, name)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -25,12 +31,30 @@ def _count(policy: object, name: str, *, least: int) -> None:
 
 @dataclass(frozen=True)
 class WaitForAllPolicy:
-    """Wait for every site that has neither failed nor been lost."""
+    """Close a round only when every site has reported, failed or been lost.
+
+    This is the default of `Policy(stragglers=...)`. No site is left out for being slow, so the
+    result does not depend on the sites' speed. A slow site gets a notice, and `Run.skip` stops
+    waiting for it.
+    """
 
 
 @dataclass(frozen=True)
 class CutoffTimePolicy:
-    """Close a round after so many seconds, as soon as `minimum_reporting` sites have reported."""
+    """Close a round after a fixed time, if enough sites have reported by then::
+
+        Policy(stragglers=CutoffTimePolicy(straggler_cutoff_time=600, minimum_reporting=3))
+
+    A round in which every site reports closes at once. A site that misses the cutoff is absent as
+    a `"straggler"`: its task is cancelled, and it takes part in the next round.
+
+    Attributes:
+        straggler_cutoff_time: Seconds, counted from the opening of the round.
+        minimum_reporting: With fewer results than this, the round waits on past the cutoff. It
+            also replaces the default of `Policy.min_collaborators`.
+
+    A value out of range raises `ValueError`.
+    """
 
     straggler_cutoff_time: float
     minimum_reporting: int
@@ -42,7 +66,20 @@ class CutoffTimePolicy:
 
 @dataclass(frozen=True)
 class PercentagePolicy:
-    """Close a round once a fraction of its sites, and at least `minimum_reporting`, reported."""
+    """Close a round as soon as a fraction of its sites have reported::
+
+        Policy(stragglers=PercentagePolicy(percent_collaborators_needed=0.8, minimum_reporting=3))
+
+    The others are absent as `"straggler"`: their tasks are cancelled, and they take part in the
+    next round. A site that is always among the slowest therefore never counts.
+
+    Attributes:
+        percent_collaborators_needed: A fraction from 0 to 1, in spite of the name: 0.8 is 80%.
+        minimum_reporting: The fewest results, whatever the fraction comes to. It also replaces
+            the default of `Policy.min_collaborators`.
+
+    A value out of range raises `ValueError`.
+    """
 
     percent_collaborators_needed: float
     minimum_reporting: int
@@ -60,21 +97,52 @@ class PercentagePolicy:
 
 @dataclass(frozen=True)
 class Policy:
-    """A run's fault tolerance. Times are in seconds; `docs/reference.md` explains each field."""
+    """How a run in a federation treats sites that fail, lag or vanish::
+
+        FederatedRuntime(policy=Policy(min_collaborators=3, step_timeout=3600))
+
+    By default a site that fails is *absent* from that round and is invited to the next, and the
+    run goes on as long as half of each round's sites report. Every absence is in `Run.failures`.
+    A run that the policy ends raises `ExperimentFailed`, and can be resumed under another policy.
+
+    Times are in seconds. A value of the wrong kind or out of range raises `ValueError`.
+
+    Attributes:
+        on_collaborator_error: With `"continue"`, a site that fails or is lost is absent from the
+            round. With `"stop"` it fails the run. A straggler never does.
+        min_collaborators: The fewest results that a join runs on, though never more than the
+            round has sites. By default the straggler policy's `minimum_reporting`, or else half
+            of the round's sites, rounded up.
+        stragglers: When a round stops waiting for slow sites: `WaitForAllPolicy`,
+            `CutoffTimePolicy` or `PercentagePolicy`.
+        retries: Further tries of a site's task or an aggregator step that crashed, froze, or
+            raised one of `retry_on`. A restart of a Director or an Envoy uses none.
+        retry_on: The exceptions that are worth another try, with their subclasses.
+        max_failures: How many rounds in a row a site's own errors may cost it. After that it is
+            invited at doubling intervals, unless a round needs it.
+        lost_after: The silence after which an Envoy counts as lost, and a worker that also uses
+            no CPU as frozen. A link that breaks for less costs nothing but the time.
+        start_timeout: How long a run waits for all its sites to be online and willing, or for
+            `min_collaborators` of them where that is set.
+        quorum_timeout: How long a round waits for lost sites that it cannot do without.
+        stall_timeout: How long a worker may use no CPU and do no I/O before it counts as
+            deadlocked. None is no limit.
+        step_timeout: How long one step may take. None is no limit.
+    """
 
     on_collaborator_error: Literal["continue", "stop"] = "continue"
-    min_collaborators: int | None = None
+    min_collaborators: int | None = _DEFAULTS.min_collaborators
     stragglers: WaitForAllPolicy | CutoffTimePolicy | PercentagePolicy = field(
         default_factory=WaitForAllPolicy
     )
-    retries: int = 1
-    retry_on: tuple[type[BaseException], ...] = (ConnectionError, TimeoutError)
-    max_failures: int = 3
-    lost_after: float = 30
-    start_timeout: float = 600
-    quorum_timeout: float = 43200
-    stall_timeout: float | None = 900
-    step_timeout: float | None = None
+    retries: int = _DEFAULTS.retries
+    retry_on: tuple[type[BaseException], ...] = RETRY_ON
+    max_failures: int = _DEFAULTS.max_failures
+    lost_after: float = _DEFAULTS.lost_after
+    start_timeout: float = _DEFAULTS.start_timeout
+    quorum_timeout: float = _DEFAULTS.quorum_timeout
+    stall_timeout: float | None = _DEFAULTS.stall_timeout
+    step_timeout: float | None = _DEFAULTS.step_timeout
 
     def __post_init__(self) -> None:
         if self.on_collaborator_error not in ("continue", "stop"):

@@ -1,4 +1,31 @@
-"""What `self.next(...)` may ask for, and what it does to the caller's attributes."""
+"""What `self.next(...)` may ask for, and what it does to the caller's attributes.
+
+A run is always either at the aggregator or at the sites of one round. It begins at the aggregator,
+in `start`, and finishes there, after `end`. Each step names its successor with `next`. Where the
+two steps run, and whether the call has `foreach`, decide what that means:
+
+    from          to            foreach  meaning              what include or exclude leaves out
+    ------------  ------------  -------  -------------------  ----------------------------------
+    aggregator    aggregator    no       the flow goes on     is deleted from the flow
+    aggregator    collaborator  yes      fan-out: a round     is withheld, and deleted from the
+                                         opens                sites' copies; the join has it
+    collaborator  collaborator  no       the site goes on     is deleted from the site's copy
+    collaborator  aggregator    no       the site reports,    is deleted from the site's copy
+                                         and names the join
+    aggregator    collaborator  no       refused: no sites are named
+    aggregator    aggregator    yes      refused: there is only one aggregator
+    collaborator  any           yes      refused: rounds do not nest
+    `end`         any           any      refused: the run is over
+
+A join is called with `inputs` and every other step without, so the target must accept that. Only a
+fan-out may have `require`. `objection` holds the refusals, both for the reading of the source
+before a run (`analysis.py`) and for each call during it.
+
+`next` runs nothing. It leaves a `Cursor`, which the runtime follows once the step has returned. So
+a later call replaces an earlier one, and the `foreach` attribute is read only then
+(`selected_sites`). `include` and `exclude` choose among the attributes that exist at the call, and
+never touch private ones.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -13,6 +40,7 @@ from convoyfl.text import listing, nearest
 
 
 def is_public(name: str) -> bool:
+    """Whether an attribute of this name travels, unless it is one of a participant's own."""
     return not name.startswith("_") and name not in ("input", "runtime", "checkpoint", "next")
 
 
@@ -20,14 +48,18 @@ def filtered_out(names: Iterable[str], rule: Filter) -> list[str]:
     """The public names among these that an `include` or `exclude` removes."""
     if rule.include is not None:
         return [name for name in names if is_public(name) and name not in rule.include]
-    return (
-        [name for name in names if is_public(name) and name in rule.exclude] if rule.exclude else []
-    )
+    if rule.exclude:
+        return [name for name in names if is_public(name) and name in rule.exclude]
+    return []
 
 
 def objection(flow_class: type, source: str, target: str, fans_out: bool) -> str | None:
-    """Why one step cannot lead to another, with the cure."""
-    here, there = place_of(flow_class, source), place_of(flow_class, target)
+    """Why one step cannot lead to another, with the cure, or None if it can.
+
+    The text goes on from the words "step 'source'".
+    """
+    here = place_of(flow_class, source)
+    there = place_of(flow_class, target)
     if source == "end":
         return "calls next, but a run finishes after `end`. Remove the call, or rename the step."
     if there is None:
@@ -62,31 +94,34 @@ def objection(flow_class: type, source: str, target: str, fans_out: bool) -> str
 
 @dataclass
 class ActiveStep:
-    """A step while it runs: takes its calls of `next` and `log_metrics`."""
+    """A step while it runs. It takes the step's calls of `next` and `log_metrics`."""
 
-    flow: Any
+    flow: object
     name: str
-    private: Collection[str]
+    private: Collection[str]  # the names of the private attributes that are on the flow
     metrics: list[Metric]
-    inputs: Sequence[Any] = ()  # at a join
-    cursor: Cursor | None = None
-    called_at: str = ""
-    _removed: dict[str, Any] = field(default_factory=dict)
+    inputs: Sequence[object] = ()  # at a join
+    cursor: Cursor | None = None  # what the latest `next` chose
+    called_at: str = ""  # that call's file and line
+    _removed: dict[str, object] = field(default_factory=dict)  # what that call deleted
 
     def error(self, problem: str) -> FlowError:
         return FlowError(f"{self.called_at}: step {self.name!r} {problem}")
 
     def choose(
         self,
-        step: Callable[..., Any],
+        step: Callable[..., object],
         foreach: str | None,
         include: Iterable[str] | None,
         exclude: Iterable[str] | None,
         require: Iterable[str] | str | None,
     ) -> None:
+        """Carry out `FLSpec.next`: check the call, apply its filter, and set `cursor`."""
         attributes = vars(self.flow)
-        for name, value in self._removed.items():  # of two calls, the later wins
+        # Of two calls the later counts, so what an earlier one deleted comes back.
+        for name, value in self._removed.items():
             attributes.setdefault(name, value)
+
         target = self._target(step)
         if problem := objection(type(self.flow), self.name, target, foreach is not None):
             raise self.error(problem)
@@ -95,40 +130,51 @@ class ActiveStep:
                 "must give foreach the name of an attribute that holds site names, such as "
                 'foreach="collaborators", and not the names themselves.'
             )
+
         if include is not None and exclude is not None:
             raise self.error("gives both include and exclude. Keep one of them.")
         rule = Filter(self._attributes("include", include), self._attributes("exclude", exclude))
-        names = [name for name in filtered_out(attributes, rule) if name not in self.private]
+        left_out = [name for name in filtered_out(attributes, rule) if name not in self.private]
+
         if require is not None and foreach is None:
             raise self.error("gives require= without foreach=. Only a fan-out can require sites.")
+        # The type is tested first because an array of names compares element by element.
         if require is not None and not (isinstance(require, str) and require == "all"):
             require = self._names("require", require)
+
         if foreach is None:
-            self._removed = {name: attributes.pop(name) for name in names}
+            self._removed = {name: attributes.pop(name) for name in left_out}
             self.cursor = Cursor(target)
         else:
             self._removed = {}
-            self.cursor = Cursor(target, foreach, rule, names, require, self.name)
+            self.cursor = Cursor(target, foreach, rule, left_out, require, self.name)
 
     def _target(self, step: Any) -> str:
+        """The name under which the flow's class has this bound method."""
         if getattr(step, "__self__", None) is not self.flow:
             raise self.error(
                 f"must give next a step of this flow, as in self.next(self.end), and not a "
                 f"{type(step).__name__}. If an attribute has the step's name, rename it."
             )
-        flow_class, function, own_name = type(self.flow), step.__func__, str(step.__name__)
+        flow_class = type(self.flow)
+        function = step.__func__
+        own_name = str(step.__name__)
         if getattr(flow_class, own_name, None) is function:
             return own_name
+        # A user's decorator may have wrapped the step in a function of another name.
         names = (name for name in steps_of(flow_class) if getattr(flow_class, name) is function)
         return next(names, own_name)
 
-    def _names(self, keyword: str, given: Any) -> list[str]:
-        names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
-        if names is None or not all(isinstance(name, str) for name in names):
-            raise self.error(f'must give {keyword} a list of names, as in {keyword}=["name"].')
-        return [str(name) for name in names]
+    def _names(self, keyword: str, given: object) -> list[str]:
+        """A keyword's value as a list of plain strings, which NumPy's strings are not."""
+        if isinstance(given, Iterable) and not isinstance(given, str):
+            names = list(given)
+            if all(isinstance(name, str) for name in names):
+                return [str(name) for name in names]
+        raise self.error(f'must give {keyword} a list of names, as in {keyword}=["name"].')
 
-    def _attributes(self, keyword: str, given: Any) -> list[str] | None:
+    def _attributes(self, keyword: str, given: object) -> list[str] | None:
+        """The names in `include` or `exclude`, each of which the flow must have."""
         if given is None:
             return None
         names = self._names(keyword, given)
@@ -142,15 +188,20 @@ class ActiveStep:
         return names
 
 
-def selected_sites(flow: Any, cursor: Cursor, known: Collection[str], where: str) -> list[str]:
-    """The sites that a fan-out's `foreach` attribute names now."""
-    start = f"{where} fans out over self.{cursor.foreach}"
-    if not hasattr(flow, cursor.foreach or ""):
+def selected_sites(flow: object, cursor: Cursor, known: Collection[str], where: str) -> list[str]:
+    """The sites that a fan-out's `foreach` attribute names at this moment.
+
+    Raises `FlowError`, beginning with `where`, unless those are one or more of the `known` sites,
+    each once, and include all that the fan-out requires.
+    """
+    foreach = cursor.foreach or ""
+    start = f"{where} fans out over self.{foreach}"
+    if not hasattr(flow, foreach):
         raise FlowError(
-            f"{start}, which is not set. Set it first: "
-            f"self.{cursor.foreach} = self.runtime.collaborators"
+            f"{start}, which is not set. Set it first: self.{foreach} = self.runtime.collaborators"
         )
-    value = getattr(flow, cursor.foreach or "")
+    value = getattr(flow, foreach)
+    # A set has no order, and the order of `foreach` is the order of the join's `inputs`.
     if isinstance(value, str | set | frozenset) or not isinstance(value, Collection):
         raise FlowError(f"{start}, which is a {type(value).__name__}. Make it a list of names.")
     sites = [str(site) if isinstance(site, str) else site for site in value]
@@ -166,6 +217,6 @@ def selected_sites(flow: Any, cursor: Cursor, known: Collection[str], where: str
     if len(set(sites)) < len(sites):
         twice = Counter(sites).most_common(1)[0][0]
         raise FlowError(f"{start}, which names {twice!r} twice. A site runs once in a round.")
-    if isinstance(cursor.require, list) and (extra := set(cursor.require) - set(sites)):
-        raise FlowError(f"{start}, which lacks {listing(sorted(extra))}, named in require=.")
+    if isinstance(cursor.require, list) and (missing := set(cursor.require) - set(sites)):
+        raise FlowError(f"{start}, which lacks {listing(sorted(missing))}, named in require=.")
     return sites

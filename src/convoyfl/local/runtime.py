@@ -20,9 +20,34 @@ if TYPE_CHECKING:
 
 
 class LocalRuntime(Runtime):
-    """Simulates the sites in this process, or with `backend="ray"` in `num_actors` Ray actors.
+    """Runs a flow on this machine, with simulated sites. It needs no set-up::
 
-    Aggregator steps always run in this process. A step's exception reaches the caller as it is.
+        sites = [Collaborator(name, load, path=f"{name}.csv") for name in ("north", "south")]
+        flow.runtime = LocalRuntime(collaborators=sites)
+        flow.run()
+
+    A flow means the same here as in a federation: each site has its own copy of the state, and
+    private attributes stay where they are. But nothing is stored and no fault is survived. A
+    step's exception reaches the caller as it is, and there is no `Policy`, resume or skip. To try
+    those on one machine, use `convoyfl.testing.Federation`.
+
+    Args:
+        aggregator: Needed only if the aggregator has private attributes. Its steps always run in
+            this process.
+        collaborators: The sites, each with a name of its own.
+        backend: `"single_process"` runs the sites one after another, in this process. `"ray"`
+            runs them in Ray actors, and needs the `ray` extra.
+        allowed_data_types: The only types that may pass between the aggregator and the sites, as
+            classes or dotted names. Anything else fails the run, with the attribute's name.
+        prohibited_data_types: The types that may not. Give this or `allowed_data_types`.
+        trusted_types: As for `FederatedRuntime`. Here it has no effect, since all code is yours.
+        num_actors: With Ray, the number of actors among which the sites are dealt. The sites of
+            one actor run one after another.
+        dashboard_host: With Ray, where a cluster that this runtime starts serves Ray's dashboard.
+        dashboard_port: Likewise. Without either there is no dashboard.
+
+    Raises:
+        ValueError: For a bad argument, or if the sites ask for more CPUs or GPUs than Ray has.
     """
 
     def __init__(
@@ -59,6 +84,7 @@ class LocalRuntime(Runtime):
 
     @property
     def aggregator(self) -> str:
+        """The aggregator's name. Assign an `Aggregator` to replace it for later runs."""
         return self._aggregator.name
 
     @aggregator.setter
@@ -72,6 +98,7 @@ class LocalRuntime(Runtime):
 
     @property
     def collaborators(self) -> list[str]:
+        """The sites' names, as a new list. Assign `Collaborator` objects to replace the sites."""
         return [each.name for each in self._collaborators]
 
     @collaborators.setter
@@ -88,6 +115,7 @@ class LocalRuntime(Runtime):
         return list(self._runs.values())
 
     def attach(self, run_id: str) -> Run:
+        """The handle of one of `runs`. Raises `LookupError` for any other id."""
         if run_id not in self._runs:
             raise UnknownRun(f"This runtime has no run {run_id!r}.")
         return self._runs[run_id]
@@ -99,12 +127,13 @@ class LocalRuntime(Runtime):
         self._pool = None
 
     def launch(self, flow: FLSpec, request: RunRequest) -> Run:
+        """Carry out `flow.run()`, which is what you call."""
         if request.resume:
             raise ValueError(
                 "LocalRuntime keeps nothing to resume from. Call run() again, or rehearse on "
                 "convoyfl.testing.Federation."
             )
-        for name, count in Counter(self.collaborators).most_common(1):
+        for name, count in Counter(self.collaborators).most_common():
             if count > 1:
                 raise ValueError(
                     f"{count} collaborators are named {name!r}. Give each its own name."
@@ -113,11 +142,13 @@ class LocalRuntime(Runtime):
         recipe = SiteRecipe(
             type(flow), self, analysis.site_seed(flow), self._type_rule, flow.checkpoint
         )
-        make_sites: Callable[[], Sites] = partial(InProcessSites, recipe, self._collaborators)
+        make_sites: Callable[[], Sites]
         if self.backend == "ray":
             from convoyfl.local.ray.sites import RaySites
 
             make_sites = partial(RaySites, self._current_pool(), recipe, self._collaborators)
+        else:
+            make_sites = partial(InProcessSites, recipe, self._collaborators)
         run = LocalRun(flow, self._aggregator, make_sites, self._type_rule, request.blocking)
         self._runs[run.id] = run
         adopt_run(flow, run)
@@ -127,6 +158,7 @@ class LocalRuntime(Runtime):
     def _current_pool(self) -> "Pool":
         """The actors, replaced if the sites have been changed or Ray has been restarted."""
         job = self._connect()
+        # This imports Ray, which reads its settings then. `connect` must have set them first.
         from convoyfl.local.ray.pool import Pool, deal
 
         plan = deal(self._collaborators, self._num_actors)

@@ -17,6 +17,8 @@ from convoyfl.protocol.messages import Metric, TypeRule
 
 @dataclass
 class Report:
+    """What a site hands to the join: its public attributes, and the step that it named."""
+
     site: str
     join: str
     attributes: dict[str, Any]
@@ -30,35 +32,44 @@ class SiteRecipe:
 
     flow_class: type[FLSpec]
     runtime: Runtime
-    seed: dict[str, Any]
+    seed: dict[str, Any]  # the constructor's underscore attributes that site steps name
     type_rule: TypeRule | None
     records_output: bool
 
 
 class Sites(Protocol):
+    """All the sites of one run. Each backend of `LocalRuntime` has its own kind."""
+
     running: tuple[str, str | None] | None  # the site and step to blame for an exception
 
     def start(self) -> None:
         """Build every site's private attributes."""
 
-    def run_round(self, cursor: Cursor, names: list[str], sent: dict[str, Any]) -> list[Report]: ...
+    def run_round(self, cursor: Cursor, names: list[str], sent: dict[str, Any]) -> list[Report]:
+        """Run the cursor's step at the named sites, each on its own copy of `sent`.
 
-    def close(self) -> None: ...
+        The reports are in the order of `names`. A site's exception is raised as it is.
+        """
+
+    def close(self) -> None:
+        """Let go of all that the sites hold for this run."""
 
 
 def enforce(guard: Guard, private: dict[str, Any], outgoing: dict[str, Any]) -> None:
+    """Raise `Refused` if `outgoing` holds a private object, or a type that the guard forbids."""
     guard.protect(private)
-    if guard:
+    if guard:  # one with nothing to look for is false, which saves the walk
         Inspector(guard).attributes(outgoing)
 
 
 class SimulatedSite:
+    """One site for the length of a run. `step` is the step that it entered last."""
+
     def __init__(self, recipe: SiteRecipe, participant: Collaborator) -> None:
         self._recipe = recipe
         self._name = participant.name
-        flow = blank(
-            recipe.flow_class, recipe.runtime, copy_state(recipe.seed) | {"input": self._name}
-        )
+        attributes = copy_state(recipe.seed) | {"input": self._name}
+        flow = blank(recipe.flow_class, recipe.runtime, attributes)
         self._side = SiteSide(flow, participant.load_private_attributes(), self._enter)
         self.step: str | None = None
         self._guard = Guard([recipe.type_rule], recipe.flow_class.__module__)
@@ -67,7 +78,10 @@ class SimulatedSite:
         self.step = step
 
     def run(self, cursor: Cursor, own_copy: dict[str, Any]) -> Report:
-        """The report's attributes are still the site's own objects."""
+        """Do the site's part of a round, on a copy of the broadcast that is the site's to keep.
+
+        The report's attributes are still the site's own objects, so copy them for the join.
+        """
         side = self._side
         side.receive(own_copy, cursor.filter)
         with recording(self._recipe.records_output) as output:
@@ -78,6 +92,8 @@ class SimulatedSite:
 
 
 class InProcessSites:
+    """The `Sites` of the default backend, which run one after another on the run's own thread."""
+
     def __init__(self, recipe: SiteRecipe, participants: Iterable[Collaborator]) -> None:
         self._recipe = recipe
         self._participants = list(participants)
@@ -93,13 +109,16 @@ class InProcessSites:
     def run_round(self, cursor: Cursor, names: list[str], sent: dict[str, Any]) -> list[Report]:
         reports = []
         for name in names:
-            site, own_copy = self._sites[name], copy_state(sent)
+            site = self._sites[name]
+            own_copy = copy_state(sent)
             try:
-                reports.append(report := site.run(cursor, own_copy))
-                report.attributes = copy_for_join(report.attributes)  # joins work in place
+                report = site.run(cursor, own_copy)
+                # A join may change its inputs in place, and that must not reach the site.
+                report.attributes = copy_for_join(report.attributes)
             except BaseException:
                 self.running = name, site.step
                 raise
+            reports.append(report)
         return reports
 
     def close(self) -> None:

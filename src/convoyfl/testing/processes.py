@@ -17,27 +17,42 @@ _SHARED_CORES = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class Node:
-    """A Director or an Envoy, started with the `convoy` command. Its log is `log` in its folder."""
+    """A `Federation`'s Director or one of its Envoys: a process of the `convoy` command::
+
+        federation.director.kill()
+        federation.director.start()  # runs go on from what it had stored
+
+    Attributes:
+        folder: The node's DIR, as its operator's commands take it.
+        log: The file with all that the node has logged, over all its starts.
+    """
 
     def __init__(self, role: str, folder: Path) -> None:
         self.folder = folder
         self.log = folder / "log"
         self._role = role
         self._process: subprocess.Popen[bytes] | None = None
+        # Our end of a pipe. The node writes a byte to it when ready, and stops when it closes.
         self._ready: int | None = None
 
     @property
     def pid(self) -> int:
+        """The id of the node's latest process. Steps run in its descendants."""
         if self._process is None:
             raise ConvoyError(f"The {self._role} has not been started.")
         return self._process.pid
 
     @property
     def is_running(self) -> bool:
+        """Whether the process is alive, even if paused or cut off."""
         return self._process is not None and self._process.poll() is None
 
     def start(self, env: Mapping[str, str] | None = None, *, wait: bool = True) -> None:
-        """Returns once the node is ready: the Director listens, or has heard from the Envoy."""
+        """Start the node again, with the variables in `env` added to its environment.
+
+        Returns once it is ready, unless `wait` is false. Raises `ConvoyError` if it is already
+        running, or does not start.
+        """
         if self.is_running:
             raise ConvoyError(f"The {self._role} is already running.")
         self._release()
@@ -58,6 +73,11 @@ class Node:
             self.wait_until_ready()
 
     def wait_until_ready(self) -> None:
+        """Wait until the Director listens, or has heard from this Envoy.
+
+        If the node exits first, or takes over two minutes, this raises `ConvoyError` with the end
+        of its log.
+        """
         assert self._ready is not None
         poll = select.poll()
         poll.register(self._ready, select.POLLIN)
@@ -67,21 +87,27 @@ class Node:
             raise ConvoyError(f"The {self._role} in {self.folder} did not start:\n{tail}")
 
     def kill(self) -> None:
-        """SIGKILL, as a crash or a power cut would."""
+        """End the node with SIGKILL, as a crash would, and return once it has gone."""
         self.signal(signal.SIGKILL)
         self.wait()
 
     def stop(self) -> None:
-        """SIGTERM, as a service manager would."""
+        """End the node with SIGTERM, as a service manager would, and return once it has gone."""
         self.signal(signal.SIGTERM, signal.SIGCONT)
         self.wait()
 
     def signal(self, *numbers: int) -> None:
-        for number in numbers if self._process else ():
-            self._process.send_signal(number)  # type: ignore[union-attr]
+        """Send signals to the node, if it is running. SIGSTOP freezes it until SIGCONT."""
+        if self._process is None:
+            return
+        for number in numbers:
+            self._process.send_signal(number)
 
     def wait(self, timeout: float = 20) -> int | None:
-        """The exit status. A node that outstays `timeout` is killed."""
+        """Wait for the node to exit, and return its status, or None if it was never started.
+
+        A node that is still there after `timeout` seconds is killed.
+        """
         if self._process is None:
             return None
         try:
@@ -98,6 +124,15 @@ class Node:
 
 
 class EnvoyNode(Node):
+    """A site's `Node`. In a `Federation(faulty_links=True)` its link can fail too::
+
+        north = federation.envoys["north"]
+        north.cut()  # after the policy's `lost_after`, the site is lost
+        north.restore()
+
+    Without faulty links, `link`, `cut` and `restore` raise `ConvoyError`.
+    """
+
     def __init__(self, folder: Path, relay: Relay | None, director: Node) -> None:
         super().__init__("envoy", folder)
         self._relay = relay
@@ -105,17 +140,20 @@ class EnvoyNode(Node):
 
     @property
     def link(self) -> Relay:
+        """The relay through which this Envoy dials, for resetting or throttling it."""
         if self._relay is None:
             raise ConvoyError("Links can fail only in a Federation(faulty_links=True).")
         return self._relay
 
     def start(self, env: Mapping[str, str] | None = None, *, wait: bool = True) -> None:
-        # Nodes start in any order, but an Envoy is not ready until it can reach its Director.
+        """As `Node.start`, but an Envoy that cannot reach its Director is not waited for."""
         reachable = self._director.is_running and not (self._relay and self._relay.is_cut)
         super().start(env, wait=wait and reachable)
 
     def cut(self) -> None:
+        """Stop the link's bytes in both directions. Neither end is told."""
         self.link.cut()
 
     def restore(self) -> None:
+        """Let the bytes flow again after `cut`."""
         self.link.restore()

@@ -1,10 +1,11 @@
 """Shows, before a run of days depends on it, that a flow gives the same result through restarts."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from convoyfl.errors import AGGREGATOR, ExperimentFailed
-from convoyfl.flow.handle import Run
+from convoyfl.flow.handle import Run, StepRecord
 from convoyfl.flow.participants import Aggregator, Collaborator
 from convoyfl.flow.policy import Policy
 from convoyfl.flow.spec import FLSpec
@@ -13,10 +14,16 @@ from convoyfl.testing.federation import Federation
 
 
 class _Moment(NamedTuple):
+    """A point at which two runs are compared. `state` loads its values only when asked."""
+
     round: int
     node: str
     step: str
-    state: Callable[[], dict[str, Any]]
+    state: Callable[[], dict[str, object]]
+
+    @property
+    def position(self) -> tuple[int, str, str]:
+        return self.round, self.node, self.step
 
     def __str__(self) -> str:
         node = "the aggregator" if self.node == AGGREGATOR else self.node
@@ -42,21 +49,24 @@ def rehearse(
 
     `make_flow` is called for each run, so it must seed whatever it draws, such as a model's first
     weights. A few rounds on a sample of the data are enough, as long as they pass through each
-    step twice. `options` are further arguments of the runtime, such as `trusted_types`.
+    step twice. `collaborators` and `aggregator` are as for `Federation`, and `options` are further
+    arguments of the runtime, such as `trusted_types`.
+
+    Unless you give a `policy`, the first error at any site ends a run. If the undisturbed run
+    fails, its `ExperimentFailed` is raised as it is.
     """
     options.setdefault("policy", Policy(on_collaborator_error="stop"))
 
     def run() -> Run:
         flow = make_flow()
-        flow.runtime, flow.checkpoint = federation.runtime(**options), True
-        return flow.run()  # type: ignore[no-any-return]
+        flow.runtime = federation.runtime(**options)
+        flow.checkpoint = True
+        return flow.run()
 
     settings = {"error_detail": "full"}
     with Federation(collaborators, aggregator, settings) as federation:
         undisturbed = run()
-        for node in (federation.director, *federation.envoys.values()):
-            node.stop()
-            node.start({"CONVOY_REHEARSAL": "1"})
+        _restart_nodes(federation, {"CONVOY_REHEARSAL": "1"})  # makes them restart their workers
         try:
             restarted = run()
         except ExperimentFailed as failed:
@@ -64,11 +74,12 @@ def rehearse(
                 f"With restarts, the run fails in round {failed.round} at {failed.origin}: "
                 f"{failed.error_traceback}"
             ) from None
-        if (difference := _compare(undisturbed, restarted)) is None:
+        difference = _compare(undisturbed, restarted)
+        if difference is None:
             return
-        for node in (federation.director, *federation.envoys.values()):
-            node.stop()
-            node.start()
+
+        # Before the restarts are blamed, see whether the flow repeats itself at all.
+        _restart_nodes(federation, {})
         if unsteady := _compare(undisturbed, run()):
             raise AssertionError(
                 f"Two undisturbed runs already differ, first in {unsteady}. Seed every random "
@@ -77,9 +88,16 @@ def rehearse(
         raise AssertionError(f"Restarts change the result, first in {difference}.")
 
 
+def _restart_nodes(federation: Federation, env: dict[str, str]) -> None:
+    for node in (federation.director, *federation.envoys.values()):
+        node.stop()
+        node.start(env)
+
+
 def _compare(first: Run, second: Run) -> str | None:
+    """Where and in what two runs first differ, or None if they do not."""
     for one, other in zip(_moments(first), _moments(second), strict=False):
-        if one[:3] != other[:3]:
+        if one.position != other.position:
             return f"{one}: the other run is then in {other}"
         if path := first_difference(one.state(), other.state()):
             return f"{one}: {path}"
@@ -88,16 +106,17 @@ def _compare(first: Run, second: Run) -> str | None:
 
 def _moments(run: Run) -> Iterator[_Moment]:
     """Each step's state and metrics, in the order in which they came about."""
-    logged: dict[tuple[int, str], list[dict[str, Any]]] = {}
+    logged: dict[tuple[int, str], list[dict[str, Any]]] = {}  # by round and node
     for row in run.metrics():
         logged.setdefault((row["round"], row["origin"]), []).append(row)
     for step in run.steps():
         rows = logged.pop((step.round, step.origin), [])
+        yield _Moment(step.round, step.origin, step.step, partial(_values, step, rows))
 
-        def state(step: Any = step, rows: list[dict[str, Any]] = rows) -> dict[str, Any]:
-            values = {f"self.{name}": value for name, value in step.state().items()}
-            for name in dict.fromkeys(name for row in rows for name in row):
-                values[f"the metric {name}"] = [row.get(name) for row in rows]
-            return values
 
-        yield _Moment(step.round, step.origin, step.step, state)
+def _values(step: StepRecord, metrics: list[dict[str, Any]]) -> dict[str, object]:
+    """What a step left and logged, under the names that the error gives them."""
+    values = {f"self.{name}": value for name, value in step.state().items()}
+    for name in dict.fromkeys(name for row in metrics for name in row):
+        values[f"the metric {name}"] = [row.get(name) for row in metrics]
+    return values

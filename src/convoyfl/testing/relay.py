@@ -7,8 +7,20 @@ from contextlib import suppress
 
 
 class Relay:
+    """Carries an Envoy's connections to the Director, and fails as a network does::
+
+        federation.envoys["north"].link.bytes_per_second = 1e6
+
+    Attributes:
+        bytes_per_second: The speed of each connection in each direction, or None for no limit.
+        bytes_up: What it has carried towards the Director.
+        bytes_down: What it has carried back.
+        port: Where it listens, on loopback.
+    """
+
     def __init__(self, target_port: int) -> None:
-        self.bytes_up = self.bytes_down = 0
+        self.bytes_up = 0
+        self.bytes_down = 0
         self.bytes_per_second: float | None = None
         self._target = "127.0.0.1", target_port
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -22,13 +34,15 @@ class Relay:
 
     @property
     def is_cut(self) -> bool:
+        """Whether `cut` was called, and `restore` not since."""
         return not self._flowing.is_set()
 
     def cut(self) -> None:
-        """Bytes silently stop, and neither end is told."""
+        """Stop the bytes in both directions. Neither end is told, and none are lost."""
         self._flowing.clear()
 
     def restore(self) -> None:
+        """Let the bytes flow again."""
         self._flowing.set()
 
     def reset(self) -> None:
@@ -38,17 +52,18 @@ class Relay:
                 each.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        """End the relay and its connections. A `Federation` does this when its block ends."""
         self._closed = True
         self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         self._listener.close()
         self.reset()
-        self.restore()
+        self.restore()  # so that threads which wait on a cut link can end
 
     def _accept(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError):  # which is how `close` ends this
             while True:
-                client = self._listener.accept()[0]
+                client, _ = self._listener.accept()
                 threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
     def _serve(self, client: socket.socket) -> None:
@@ -68,7 +83,9 @@ class Relay:
         self._sockets -= {client, server}
 
     def _pump(self, source: socket.socket, sink: socket.socket, is_up: bool) -> None:
+        """Copy one direction of a connection until it ends, and then end both directions."""
         with suppress(OSError):
+            # Small reads when throttled, so that bytes trickle and do not come in rare bursts.
             while data := source.recv(4096 if self.bytes_per_second else 1 << 18):
                 self._flowing.wait()
                 if rate := self.bytes_per_second:
