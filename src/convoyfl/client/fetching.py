@@ -4,7 +4,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.client.calls import SILENCE, Client
@@ -21,12 +21,17 @@ from convoyfl.transport.transfer import receive_files
 
 
 async def receive_blobs(stream: Stream, blobs: dict[str, Blob], folder: Path) -> None:
-    wanted = [(digest, 0) for digest in blobs]
+    """Write these blobs, whose bytes come next on the stream, into a folder."""
+    wanted = [(digest, 0) for digest in blobs]  # each from its first byte
     await receive_files(BlobFolder(folder), blobs, wanted, lambda: stream.receive_bytes(SILENCE))
 
 
 class StateReader:
-    """`shipped` is the flow's module here and the bundle sent, if this process sent the run."""
+    """Downloads a run's state, and decodes it with the classes that this process has.
+
+    `shipped` is the name of the flow's module here and the bundle that was sent, if this process
+    sent the run. `trusted` names further types that the state may hold.
+    """
 
     def __init__(
         self, client: Client, trusted: list[str], shipped: tuple[str, Bundle] | None
@@ -36,6 +41,7 @@ class StateReader:
         self._shipped = shipped
 
     def read(self, query: RunQuery, patience: float | None) -> tuple[dict[str, Any], FlowState]:
+        """The flow's attributes, and what the Director says about them."""
         with tempfile.TemporaryDirectory(prefix="convoy-") as name:
 
             async def download(connection: Connection) -> FlowState:
@@ -58,30 +64,43 @@ class StateReader:
 
 
 class StandIn:
-    """Holds the attributes of an object whose class this process does not have."""
+    """Holds the attributes of an object whose class this process does not have.
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "StandIn":
+    It takes whatever the decoder would give the real object: the constructor's arguments as
+    `arguments`, a list's contents as `items`, a dict's as `entries`, and the rest as `state`.
+    """
+
+    def __new__(cls, *arguments: object, **keywords: object) -> "StandIn":
         self = super().__new__(cls)
         if arguments:
             vars(self)["arguments"] = arguments
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(f"{type(self).__name__} is a stand-in. Import its real class first.")
 
-    def __setstate__(self, state: Any) -> None:
-        for part in state if type(state) is tuple else (state,):
-            vars(self).update(part if isinstance(part, dict) else {"state": part} if part else {})
+    def __setstate__(self, state: object) -> None:
+        # A class with slots has its state in two parts: the instance's dict, and the slots.
+        parts = state if type(state) is tuple else (state,)
+        for part in parts:
+            if isinstance(part, dict):
+                vars(self).update(part)
+            elif part:
+                vars(self)["state"] = part
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         vars(self).setdefault("items", []).append(item)
 
-    def __setitem__(self, key: Any, item: Any) -> None:
+    def __setitem__(self, key: object, item: object) -> None:
         vars(self).setdefault("entries", {})[key] = item
 
 
 class _Attached(Vocabulary):
-    """For a run that another process sent. Its code is never taken from the Director."""
+    """The classes for a run that another process sent.
+
+    Its code is never taken from the Director. The flow's own classes come from modules that this
+    process has already imported, and are otherwise replaced by stand-ins.
+    """
 
     def __init__(self, header: FlowState, trusted: list[str]) -> None:
         main = "__main__" if header.main == FLOW_MODULE else header.main

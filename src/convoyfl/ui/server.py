@@ -9,14 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
 from convoyfl.client.calls import Client
 from convoyfl.errors import ConvoyError, UnknownRun, Unreachable
-from convoyfl.protocol.messages import Resumption
-from convoyfl.protocol.reports import RunQuery
-from convoyfl.transport import calls
 from convoyfl.ui import pages
 from convoyfl.ui.feed import Feed
 
@@ -29,7 +25,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-# The first match decides.
+# The status that answers an error. The first match decides.
 _STATUS = [
     (Unreachable, HTTPStatus.SERVICE_UNAVAILABLE),
     (UnknownRun, HTTPStatus.NOT_FOUND),
@@ -39,6 +35,8 @@ _STATUS = [
 
 
 class Dashboard(ThreadingHTTPServer):
+    """Serves the pages at `url`. Whoever has that address acts as the client's user."""
+
     def __init__(self, client: Client, port: int) -> None:
         try:
             super().__init__(("127.0.0.1", port), _Handler)
@@ -53,6 +51,8 @@ class Dashboard(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """One request: GET shows a page, and POST stops or resumes a run."""
+
     server: Dashboard
     timeout = 30
 
@@ -62,14 +62,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         self._guarded(self._act)
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """Nothing, as each path holds the token."""
+    def log_message(self, format: str, *args: object) -> None:
+        """Log nothing, as each path holds the token."""
 
     def _guarded(self, answer: Callable[[list[str], dict[str, str]], None]) -> None:
+        """Call `answer` with the route and the query, if the request has the token."""
         path, _, query = self.path.partition("?")
         token, *route = path.removeprefix("/").split("/")
-        # Any other name is a page that has pointed its own name at this machine. Any port will
-        # do, so that an SSH tunnel works.
+        # Any other host is a web page that has pointed its own name at this machine (DNS
+        # rebinding). Any port will do, so that an SSH tunnel works.
         is_local = self.headers.get("Host", "").partition(":")[0] in ("127.0.0.1", "localhost")
         if not (is_local and secrets.compare_digest(token.encode(), self.server.token.encode())):
             refusal = "Open the address that `convoy ui` printed. It is new at each start.\n"
@@ -102,16 +103,16 @@ class _Handler(BaseHTTPRequestHandler):
         client = self.server.client
         match route, query.get("do"):
             case [run], "stop":
-                info = client.ask(calls.STOP, RunQuery(run))
+                client.stop(run)
             case [run], "resume":
-                info = client.ask(calls.GET_RUN, RunQuery(run, kinds=[])).run
-                client.ask(calls.RESUME, Resumption(run, secrets.token_hex(8)))
+                client.resume(run)
             case _:
                 self._send(HTTPStatus.NOT_FOUND, "There is no such action.\n", "text/plain")
                 return
-        self._send(HTTPStatus.SEE_OTHER, "", Location=f"/{self.server.token}/{quote(info.id)}")
+        self._send(HTTPStatus.SEE_OTHER, "", Location=f"/{self.server.token}/{quote(run)}")
 
     def _send(self, status: HTTPStatus, text: str, kind: str = "text/html", **more: str) -> None:
+        """Answer with a text of this media type. `more` are further headers."""
         body = text.encode()
         more |= {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
         with suppress(ConnectionError):  # the reader has gone to another page
