@@ -1,4 +1,19 @@
-"""The `convoy` command. Exit status: 0 done, 1 failed, 2 wrong usage."""
+"""The `convoy` command. Exit status: 0 done, 1 failed, 2 wrong usage, 130 after Ctrl+C.
+
+`parser.py` lists every command with the function that carries it out, and only that function's
+module is imported.
+
+    who gives it             module
+    -----------------------  ----------------------------------------------------------------
+    a user                   `runs`, and `viewing` for `ui` and `report`
+    a user or a site         `joining`
+    the Director's operator  `director`
+    a site's operator        `site`, and `checking` for `check`
+    either operator          `nodes` for `start`, with the help of `config`, `serving` and `log`
+
+The first two rows must work on a machine that cannot be a node. So they, and the `output` and
+`exporting` that all share, import nothing from `convoyfl.node` or `convoyfl.linux`.
+"""
 
 import importlib
 import io
@@ -9,6 +24,7 @@ from convoyfl.cli.parser import build_parser
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Carry out a command. A user's mistake prints as a message, and our own as a traceback."""
     options = build_parser().parse_args(arguments)
     # Imported only now, so that --help and usage errors are instant.
     from convoyfl.errors import ConvoyError
@@ -20,7 +36,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         getattr(importlib.import_module(f"convoyfl.{module}"), function)(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # piped into `head`
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python flushes once more as it exits, and
+        # that must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ConvoyError, OSError, ValueError) as error:
         print(f"convoy: {printable(str(error))}", file=sys.stderr)

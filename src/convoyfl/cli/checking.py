@@ -2,9 +2,10 @@
 
 import sys
 from argparse import Namespace
+from functools import partial
 
 from convoyfl.check.site import Finding, check_site
-from convoyfl.cli.nodes import read_config, site_identity
+from convoyfl.cli.config import read_config, site_identity
 from convoyfl.cli.output import show
 from convoyfl.node.settings import EnvoySettings
 from convoyfl.text import one_line, quoted
@@ -14,12 +15,13 @@ def check(options: Namespace) -> None:
     config = read_config(options, "envoy.yaml", "envoy.yaml")
     settings = config.settings(EnvoySettings)
     identity = site_identity(options.dir, settings)
-    private, rule = config.private_source(identity.name), settings.type_rule(identity.name)
+    private = config.private_source(identity.name)
+    rule = settings.type_rule(identity.name)
     findings = []
     for finding in check_site(options.dir, identity, private, options.timeout, rule):
         findings.append(finding)
         if not options.json:  # as they come, since loading the data may take minutes
-            show(options, finding, lambda: _text(findings[-1]))
+            show(options, finding, partial(_text, finding))
     if options.json:
         show(options, findings, str)
     if any(finding.verdict == "failed" for finding in findings):

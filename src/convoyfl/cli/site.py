@@ -1,13 +1,14 @@
-"""The commands of a site's operator."""
+"""The commands of a site's operator. They work on its folder, whether or not the Envoy runs."""
 
 import shutil
 from argparse import Namespace
 from contextlib import closing
+from pathlib import Path
 
 from convoyfl.cli import exporting
 from convoyfl.cli.output import show, show_audit, when
 from convoyfl.disk.files import make_private
-from convoyfl.envoy.operator import Site
+from convoyfl.envoy.operator import ErrorRow, PendingRow, RunRow, Site
 from convoyfl.envoy.results import own_results
 from convoyfl.node.supervisor.environment import python_for
 from convoyfl.text import listing, one_line, quoted, size, table
@@ -15,64 +16,69 @@ from convoyfl.text import listing, one_line, quoted, size, table
 
 def status(options: Namespace) -> None:
     with closing(Site(options.dir)) as site:
-        (run, doing), runs = site.activity(), site.runs()
+        run, doing = site.activity()
+        runs = site.runs()
 
     def as_text() -> str:
-        rows = (
-            (
-                *(each["run"], each["owner"], (each["source"] or "")[:12], each["state"]),
-                f"{each['results_sent']} ({size(each['bytes_sent'])})",
-                listing(f"{name}: {kind}" for name, kind in each["attributes_sent"].items())
-                or None,
-                listing([*each["private_attributes_kept"], f"{each['files_kept']} files"]),
-            )
-            for each in runs
-        )
-        headings = [
-            "RUN",
-            "OWNER",
-            "SOURCE",
-            "STATE",
-            "RESULTS SENT",
-            "ATTRIBUTES SENT",
-            "KEPT HERE",
-        ]
-        return f"Envoy: {doing}{f' (run {run})' if run else ''}\n\n{table(headings, rows)}"
+        headline = f"Envoy: {doing} (run {run})" if run else f"Envoy: {doing}"
+        return f"{headline}\n\n{table(_RUN_HEADINGS, map(_run_row, runs))}"
 
     show(options, {"envoy": doing, "run": run, "runs": runs}, as_text)
+
+
+_RUN_HEADINGS = ["RUN", "OWNER", "SOURCE", "STATE", "RESULTS SENT", "ATTRIBUTES SENT", "KEPT HERE"]
+
+
+def _run_row(run: RunRow) -> list[object]:
+    sent = listing(f"{name}: {kind}" for name, kind in run["attributes_sent"].items())
+    kept = listing([*run["private_attributes_kept"], f"{run['files_kept']} files"])
+    return [
+        run["run"],
+        run["owner"],
+        _short(run["source"] or ""),
+        run["state"],
+        f"{run['results_sent']} ({size(run['bytes_sent'])})",
+        sent or None,
+        kept,
+    ]
+
+
+def _short(source_hash: str) -> str:
+    """Enough of a source's hash to name it in a command."""
+    return source_hash[:12]
 
 
 def errors(options: Namespace) -> None:
     with closing(Site(options.dir)) as site:
         found = site.errors(options.run)
-    blocks = (
-        one_line(f"{when(e['time'])}  run {e['run']}, round {e['round']}, step {e['step'] or '-'}")
-        + f"\n{quoted(e['text'])}"
-        for e in found
-    )
-    show(options, found, lambda: "\n\n".join(blocks) or "No errors.")
+    show(options, found, lambda: "\n\n".join(map(_error_text, found)) or "No errors.")
+
+
+def _error_text(error: ErrorRow) -> str:
+    where = f"run {error['run']}, round {error['round']}, step {error['step'] or '-'}"
+    heading = one_line(f"{when(error['time'])}  {where}")
+    return f"{heading}\n{quoted(error['text'])}"
 
 
 def pending(options: Namespace) -> None:
     with closing(Site(options.dir)) as site:
         found = site.pending()
+    texts = (_offer_text(offer, options.dir) for offer in found)
+    show(options, found, lambda: "\n\n".join(texts) or "Nothing awaits approval.")
 
-    def as_text() -> str:
-        lines = []
-        for each in found:
-            short = each["source"][:12]
-            lines += [
-                one_line(f"Run {each['run']}: {each['flow']} from {each['owner']}, source {short}")
-            ]
-            if not each["is_waiting"]:
-                lines += ["This run is not waiting for the site now."]
-            lines += [quoted(each["text"])]
-            if each["diff"] is not None:
-                lines += ["Changes from the last source that you approved:", quoted(each["diff"])]
-            lines += [f"To decide: convoy envoy approve {options.dir} {short}  (or reject)", ""]
-        return "\n".join(lines).rstrip() or "Nothing awaits approval."
 
-    show(options, found, as_text)
+def _offer_text(offer: PendingRow, folder: Path) -> str:
+    source = _short(offer["source"])
+    heading = f"Run {offer['run']}: {offer['flow']} from {offer['owner']}, source {source}"
+    lines = [one_line(heading)]
+    if not offer["is_waiting"]:
+        lines.append("This run is not waiting for the site now.")
+    lines.append(quoted(offer["text"]))
+    if offer["diff"] is not None:
+        lines.append("Changes from the last source that you approved:")
+        lines.append(quoted(offer["diff"]))
+    lines.append(f"To decide: convoy envoy approve {folder} {source}  (or reject)")
+    return "\n".join(lines)
 
 
 def approve(options: Namespace) -> None:
@@ -107,15 +113,20 @@ def export(options: Namespace) -> None:
         if output := site.files.read_output(options.run):
             (out / "output.log").write_bytes(output)
         python = python_for(bundle, options.dir / "environments")
-        exporting.export_private(bundle, own, blobs, out, python)  # last: the likeliest to fail
+        # This is the likeliest part to fail, so it comes last and the operator has the rest.
+        exporting.export_private(bundle, own, blobs, out, python)
         holding = site.journal.holding(options.run)
     print(exporting.summary(own, out))
-    if holding and holding.lacks_last_state and not holding.is_deleted:
+    if holding is None:
+        return
+    if holding.lacks_last_state and not holding.is_deleted:
         print(
             "These are not the run's final results: the site no longer had the state of its last "
             "counted task when the run ended. If its folder is an old copy, restore the latest."
         )
-    for task, state in holding.states if holding and not holding.settled else ():
+    if holding.settled:
+        return
+    for task, state in holding.states:
         if state == own:
             print(
                 f"The run has not completed. These are from the site's task in round {task.round}, "

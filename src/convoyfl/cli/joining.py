@@ -1,0 +1,48 @@
+"""`convoy join`, with which a site or a user turns an invitation into an identity."""
+
+import asyncio
+import hashlib
+from argparse import Namespace
+from pathlib import Path
+
+from convoyfl.disk.files import write_private
+from convoyfl.errors import Unreachable
+from convoyfl.text import printable
+from convoyfl.transport import enrolment
+from convoyfl.transport.identity import CARD
+
+# In DIR: the fingerprint of the invitation that it joined with.
+_USED_INVITATION = "invitation.sha256"
+
+
+def join(options: Namespace) -> None:
+    may_stay = options.if_new and (options.dir / CARD).exists()
+    used = options.dir / _USED_INVITATION
+    if may_stay and not _is_new(options.file, used):
+        print(f"{options.dir} has already joined.")
+        return
+    try:
+        card = asyncio.run(enrolment.join(options.file, options.dir))
+    except (PermissionError, Unreachable) as error:
+        if not may_stay:
+            raise
+        # A spent invitation, or a Director that is away, must not keep a member from starting.
+        print(printable(f"{options.dir} keeps the identity that it has. {error}"))
+        return
+    write_private(used, _fingerprint(options.file) or b"")
+    if card.role == "envoy":
+        print(f"Joined as the site {card.name}. Start it: convoy envoy start {options.dir}")
+    else:
+        print(f'Joined as {card.name}. Use it: FederatedRuntime(identity="{options.dir}")')
+
+
+def _is_new(invitation: Path, used: Path) -> bool:
+    """Whether there is an invitation, and it is not the one that the folder joined with."""
+    fingerprint = _fingerprint(invitation)
+    if fingerprint is None:
+        return False
+    return not used.exists() or used.read_bytes() != fingerprint
+
+
+def _fingerprint(path: Path) -> bytes | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode() if path.is_file() else None
