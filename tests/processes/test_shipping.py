@@ -279,7 +279,8 @@ def test_runs_that_need_the_same_packages_at_once_build_one_environment(
 ):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(wheel.parent))
-    built, create = [], venv.create
+    built = []
+    create = venv.create
     monkeypatch.setattr(venv, "create", lambda home, **how: built.append(create(home, **how)))
     bundle = Bundle([], "flow", "Flow", needs={"rare": "rare-package==1.0"})
 

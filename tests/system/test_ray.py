@@ -108,7 +108,8 @@ def test_placement_does_not_change_random_draws(runtime):
     assert draws(packed, seed=1) == first
     assert len({number for pair in [*first, *draws(packed)] for number in pair}) == 12
     one, two = Drawing(), Drawing()
-    one.runtime, two.runtime = packed, runtime
+    one.runtime = packed
+    two.runtime = runtime
     assert one.run().state()["results"] == two.run().state()["results"]
 
 
@@ -119,7 +120,8 @@ def test_the_broadcast_is_stored_once_a_round_and_each_site_gets_its_own_copy(ru
         flow.model += flow.number
         return flow.model
 
-    stored, put = [], ray.put
+    stored = []
+    put = ray.put
     monkeypatch.setattr(ray, "put", lambda parcel: stored.append(parcel) or put(parcel))
     models = results(runtime, add, model=np.zeros(100_000))
     assert [[each.nbytes for each in parcel.buffers] for parcel in stored] == [[800_000]]
@@ -166,7 +168,8 @@ def test_a_torch_model_and_its_optimizer_travel_together_and_draw_per_site(runti
 class Picky(Exception):
     def __init__(self, site, *, code):
         super().__init__(f"{site} failed with {code}")
-        self.code, self.lock = code, threading.Lock()
+        self.code = code
+        self.lock = threading.Lock()
 
 
 @pytest.mark.parametrize(

@@ -14,5 +14,6 @@ the user's code is called.
     sequences     positions, and what may be paired with them
     library       what the functions of Python, NumPy and torch do to both
     memory        variables and attributes
-    expressions, calls, statements      the reader itself, each built on the one before
+    expressions, callbacks, calls, statements
+                  the reader itself, in four layers, each built on the one before
 """

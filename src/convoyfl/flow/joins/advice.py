@@ -8,6 +8,7 @@ from convoyfl.text import listing
 
 
 def at_submission(join: str, doubt: Doubt) -> str:
+    """The notice for a join whose source alone shows that it needs every site."""
     return (
         f"The join {join!r} needs all its sites, because {doubt.where} {doubt.problem}, and an "
         'absence would shift that. To go on without a site, use inputs["name"], or give require= '
@@ -16,6 +17,7 @@ def at_submission(join: str, doubt: Doubt) -> str:
 
 
 def in_an_absence(join: str, doubt: Doubt, absent: Collection[str], calls: list[FanOutCall]) -> str:
+    """The failure of a run whose join was not run, with the line to change."""
     places = sorted({call.where for call in calls if call.require is None})
     fan_out = f"the fan-out at {' and at '.join(places)}" if places else "the fan-out"
     return (

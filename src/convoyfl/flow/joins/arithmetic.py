@@ -151,6 +151,7 @@ def concatenated(left: Value, right: Value) -> Value:
 
 
 def _check_bar(reading: Reading, how: ast.cmpop, subject: Value, bar: Value) -> None:
+    """Doubt a comparison of `subject` with a `bar` that would be the same whoever reported."""
     number = bar.number
     if number is not None and abs(number) < 0.5:  # asks only whether there is anything
         return
@@ -185,6 +186,7 @@ def _scalar(value: Value) -> Value:
 
 
 def _repeated(reading: Reading, left: Value, right: Value) -> Value | None:
+    """The result of `[item] * times`. None if the product is not of that kind."""
     for items, times in (left, right), (right, left):
         if items.is_list and not items.axis and not times.axis:
             item = element(reading, items)
@@ -199,6 +201,7 @@ def _repeated(reading: Reading, left: Value, right: Value) -> Value | None:
 
 
 def _site_by_site(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
+    """An operator on arrays, of which at least one has an item for each site."""
     listed = [each for each in (left, right) if each.axis or reading.has_item_for_all(each)]
     # A vector of as many features as there are sites is often added, but weights never are.
     pair_up(reading, [each for each in listed if each.axis or how not in (ast.Add, ast.Sub)])
@@ -224,6 +227,7 @@ def _on_scalars(reading: Reading, how: Operator, left: Value, right: Value) -> V
 
 
 def _is_one_share(reading: Reading, exponent: Value) -> bool:
+    """Whether this exponent takes the root that a geometric mean over all the sites would."""
     number = exponent.number
     return exponent.from_all or (
         number is not None and 0 < number < 0.5 and reading.is_equal_share(number)
@@ -231,6 +235,7 @@ def _is_one_share(reading: Reading, exponent: Value) -> bool:
 
 
 def raised(reading: Reading, base: Value, exponent: float) -> Value:
+    """The result of `base ** exponent`."""
     if exponent == -1:
         return _scaled(reading, Value(known=1), base, dividing=True)
     result = blend([base])
@@ -239,6 +244,7 @@ def raised(reading: Reading, base: Value, exponent: float) -> Value:
 
 
 def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
+    """A sum or difference. Adding to a variable that a loop over sites carries makes a total."""
     if how is ast.Add and right.carried and not left.carried:
         left, right = right, left
     is_accumulating = bool(left.carried) and (not right.carried or left.carried != right.carried)
@@ -250,7 +256,10 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
                 right = total(reading, right.but(filtered=loop.filtered), loop.axis)
     elif left.each != right.each:
         # A total that goes into a site's value is used as it stands, whatever happens next.
-        left, right = (v if v.each else v.but(doubts=frozenset()) for v in (left, right))
+        if left.each:
+            right = right.but(doubts=frozenset())
+        else:
+            left = left.but(doubts=frozenset())
     is_rest = how is ast.Sub and left.is_outside and reading.is_site_count(left)
     if not is_accumulating and (
         (is_rest and _is_total(right)) or _sets_against(left, right) or _sets_against(right, left)
@@ -260,10 +269,8 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
     if is_rest and right.counted:
         return result.but(from_all=True)
     if result.degree > 0:  # adding a whole round's total leaves it a total of those who reported
-        result = result.but(
-            from_all=any(v.from_all and not v.reported for v in (left, right))
-            and not is_accumulating
-        )
+        has_count_of_all = any(each.from_all and not each.reported for each in (left, right))
+        result = result.but(from_all=has_count_of_all and not is_accumulating)
     if result.each:
         result = result.but(factor=strongest(v.factor for v in (left, right) if v.each))
     elif result.reported:
@@ -280,6 +287,7 @@ def _added(reading: Reading, how: Operator, left: Value, right: Value) -> Value:
 
 
 def _scaled(reading: Reading, left: Value, right: Value, *, dividing: bool) -> Value:
+    """A product or quotient. Here a factor meets a total, or a total is divided by another."""
     sign = -1 if dividing else 1
     result = blend([left, right]).but(
         degree=left.degree + sign * right.degree,
@@ -326,6 +334,7 @@ def _may_be_average(left: Value, right: Value, factor: Doubt, dividing: bool) ->
 
 
 def _divisor(reading: Reading, subject: Value, divisor: Value) -> Doubt | None:
+    """What would be wrong with this divisor, if `subject` were or became a total."""
     if reading.is_site_count(divisor):
         return Doubt(reading.where, "divides by the number of all the sites")
     is_own_ratio = subject.each and divisor.each and divisor.reported
@@ -337,6 +346,7 @@ def _divisor(reading: Reading, subject: Value, divisor: Value) -> Doubt | None:
 
 
 def _multiplier(reading: Reading, subject: Value, by: Value) -> Doubt | None:
+    """What would be wrong with this multiplier, if `subject` were or became a total."""
     if by.position and subject.each and subject.reported and not subject.carried:
         reading.doubt("weights a site by its position in `inputs`", certain=True)
     if subject.is_end and by.shares > 0:

@@ -1,4 +1,4 @@
-"""Reads calls. The user's own functions are read in turn, and `library` knows the rest."""
+"""Reads calls. The user's own functions are read in turn, and `callbacks` takes the rest."""
 
 import ast
 import dataclasses
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from convoyfl.flow.joins import arithmetic, library, sequences
-from convoyfl.flow.joins.expressions import SITE_RESULT, YIELDED, Expressions, Recursing
+from convoyfl.flow.joins.callbacks import Callbacks, Keywords
+from convoyfl.flow.joins.expressions import SITE_RESULT, YIELDED, Recursing
 from convoyfl.flow.joins.memory import Closure, Instance, Parent, Partial, Scope, class_of, lasting
 from convoyfl.flow.joins.reading import Reading
 from convoyfl.flow.joins.sequences import element, iterated
@@ -23,24 +24,20 @@ from convoyfl.flow.joins.values import (
     Value,
     blend,
     either,
-    flat,
-    per_site,
     row,
 )
 from convoyfl.flow.source import Definition, definition_of, is_users
 
-Keywords = dict[str, Value]
-
 _LOADERS = ("load_state_dict", "set_weights", "copy_", "assign", "fit")
 _SPREAD = object()  # the `known` of a list that `*` spreads over an unknown number of arguments
-_ANY_ATTRIBUTE = "<computed name>"  # where `getattr` and `setattr` meet if the name is not constant
-_KEY = "<key>"  # the keyword under which an `attrgetter` or `itemgetter` keeps its argument
 
 
-class Calls(Expressions, ABC):
+class Calls(Callbacks, ABC):
+    """The third layer of the reader."""
+
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
-        self._open: list[Definition] = []
+        self._open: list[Definition] = []  # the functions being read, innermost last
         self._taken: dict[Slot, int] = {}  # where an item was first taken from each list
 
     def call_expression(self, node: ast.Call, scope: Scope) -> Value:
@@ -50,11 +47,11 @@ class Calls(Expressions, ABC):
             case ast.Call(ast.Name("eval" | "exec" as name)):
                 self.reading.doubt(f"uses {name}(), which cannot be followed")
             case ast.Call(ast.Attribute(owner, "keys")):
-                return self._library("keys", [self.structure_of(owner, scope)], {})
+                return self.library_call("keys", [self.structure_of(owner, scope)], {})
             case ast.Call(ast.Name("zip"), [*fixed, ast.Starred(rows)]):
                 return self._zip_rows(fixed, self.evaluate(rows, scope), scope)
             case ast.Call(ast.Attribute(_, name), [model]) if name.endswith("_like"):
-                return self._library(name, [self.structure_of(model, scope)], {})
+                return self.library_call(name, [self.structure_of(model, scope)], {})
         arguments, keywords = self._arguments(node, scope)
         if isinstance(node.func, ast.Attribute):
             result = self._method(node.func, arguments, keywords, scope)
@@ -74,6 +71,7 @@ class Calls(Expressions, ABC):
         return result
 
     def _arguments(self, node: ast.Call, scope: Scope) -> tuple[list[Value], Keywords]:
+        """Evaluate a call's arguments, and spread `*` and `**` as far as their parts are known."""
         arguments: list[Value] = []
         for each in node.args:
             if not isinstance(each, ast.Starred):
@@ -96,6 +94,7 @@ class Calls(Expressions, ABC):
         return arguments, keywords
 
     def _zip_rows(self, fixed: list[ast.expr], rows: Value, scope: Scope) -> Value:
+        """The result of `zip(*fixed, *rows)`, by which joins go through models layer by layer."""
         columns = sequences.transposed(self.reading, rows)
         if not fixed:
             return columns
@@ -116,17 +115,18 @@ class Calls(Expressions, ABC):
     def _method(
         self, node: ast.Attribute, arguments: list[Value], keywords: Keywords, scope: Scope
     ) -> Value:
+        """Read a method of the user's, or else go by the method's name."""
         receiver = self.evaluate(node.value, scope)
         name = node.attr
         live = receiver.known
         if live is self.flow and name == "next":
             return OUTSIDE
         if isinstance(live, np.ufunc) and name == "reduce":
-            return self._library("sum" if live is np.add else "mean", arguments, keywords)
+            return self.library_call("sum" if live is np.add else "mean", arguments, keywords)
         if isinstance(live, ModuleType | type):
             function = self.attribute(receiver, name)
             if function.known is UNKNOWN:
-                return self._library(name, arguments, keywords)
+                return self.library_call(name, arguments, keywords)
             return self.call(function, arguments, keywords)
         if live is SITE_RESULT or lasting(receiver) is not UNKNOWN or name in receiver.parts:
             function = self.attribute(receiver, name)
@@ -138,7 +138,7 @@ class Calls(Expressions, ABC):
         if changed := self._changed(receiver, name, arguments, keywords):
             self.change(node.value, changed, scope)
             return changed
-        return self._library("get" if name == "pop" else name, [receiver, *arguments], keywords)
+        return self.library_call("get" if name == "pop" else name, [receiver, *arguments], keywords)
 
     def _changed(
         self, receiver: Value, name: str, arguments: list[Value], keywords: Keywords
@@ -153,7 +153,7 @@ class Calls(Expressions, ABC):
         if arguments and name == "update" and (receiver.key or isinstance(receiver.known, dict)):
             given = arguments[0]
             if not given.key:
-                given = self._library("dict", [given], {})
+                given = self.library_call("dict", [given], {})
             if given.parts or not given.key:
                 # A Counter adds up what it is given, where a dict keeps the last.
                 is_tally = given.each and bool(receiver.carried)
@@ -163,7 +163,7 @@ class Calls(Expressions, ABC):
             key = iterated(reading, given)
             return sequences.with_item(reading, receiver, key, element(reading, given))
         if name == "sort" and receiver.is_list:
-            return self._sorted(receiver, keywords)
+            return self.sort(receiver, keywords)
         if arguments and name in _LOADERS:
             if name == "fit":
                 sequences.check_columns(reading, arguments[0])
@@ -224,11 +224,12 @@ class Calls(Expressions, ABC):
         if live is UNKNOWN and is_given_sites:
             self.reading.doubt("hands `inputs` to a function that cannot be identified")
         name = getattr(live, "__name__", "") if callable(live) else ""
-        return self._library(name or library.MODEL, arguments, keywords)
+        return self.library_call(name or library.MODEL, arguments, keywords)
 
     def _users_function(
         self, live: FunctionType, arguments: list[Value], keywords: Keywords
     ) -> Value:
+        """Read its source. Without one, doubt any call that involves the sites or the flow."""
         if definition := definition_of(live):
             return self._enter(definition, Scope(live), arguments, keywords)
         given = [*arguments, *keywords.values()]
@@ -239,6 +240,7 @@ class Calls(Expressions, ABC):
         return blend(given)
 
     def _construct(self, kind: type, arguments: list[Value], keywords: Keywords) -> Value:
+        """An instance of the user's class. A dataclass or named tuple just takes its fields."""
         fields = list(getattr(kind, "_fields", ()))
         constructor = inspect.getattr_static(kind, "__init__")
         if dataclasses.is_dataclass(kind) and not definition_of(constructor):
@@ -253,7 +255,9 @@ class Calls(Expressions, ABC):
         if fields:
             for name, value in given.items():
                 self.memory.writes[self.memory.slot(instance.known, name)] = value
-            constructor, arguments, keywords = getattr(kind, "__post_init__", None), [], {}
+            constructor = getattr(kind, "__post_init__", None)
+            arguments = []
+            keywords = {}
         if is_users(constructor) or isinstance(constructor, Closure):
             self.call(Value(known=constructor), [instance, *arguments], keywords)
         return instance
@@ -261,6 +265,7 @@ class Calls(Expressions, ABC):
     def _enter(
         self, definition: Definition, scope: Scope, arguments: list[Value], keywords: Keywords
     ) -> Value:
+        """Read a function's body, and merge what its `return`s give and leave behind."""
         memory = self.memory
         if self._open.count(definition) > 1:
             raise Recursing
@@ -289,6 +294,7 @@ class Calls(Expressions, ABC):
     def _parameters(
         self, signature: ast.arguments, scope: Scope, arguments: list[Value], keywords: Keywords
     ) -> Keywords:
+        """Bind a call's arguments to the function's parameters, as Python does."""
         names = [each.arg for each in (*signature.posonlyargs, *signature.args)]
         bound = self._defaults(signature, names, scope)
         rest = row(*arguments[len(names) :])
@@ -309,6 +315,7 @@ class Calls(Expressions, ABC):
         return bound
 
     def _defaults(self, signature: ast.arguments, names: list[str], scope: Scope) -> Keywords:
+        """A live function has its defaults. Those of one that the code defines are read."""
         if scope.outer is None:
             function = scope.function
             live = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
@@ -320,97 +327,11 @@ class Calls(Expressions, ABC):
         nodes += [(each.arg, node) for each, node in by_keyword if node]
         return {name: self.evaluate(node, scope.outer) for name, node in nodes}
 
-    # Library functions that call back, or that reach attributes
-
-    def _library(self, name: str, arguments: list[Value], keywords: Keywords) -> Value:
-        reading = self.reading
-        match name, arguments:
-            case "getattr", [owner, attribute, *_]:
-                is_named = isinstance(attribute.known, str)
-                return self.attribute(owner, attribute.known if is_named else _ANY_ATTRIBUTE)
-            case "setattr", [owner, attribute, value] if lasting(owner) is not UNKNOWN:
-                key = attribute.known if isinstance(attribute.known, str) else _ANY_ATTRIBUTE
-                self.memory.writes[self.memory.slot(owner.known, key)] = value
-                return OUTSIDE
-            case "partial", [function, *leading]:
-                return Value(known=Partial(function, leading, keywords))
-            case "attrgetter" | "itemgetter", [key]:
-                reader = getattr if name == "attrgetter" else _item_at
-                return Value(known=Partial(Value(known=reader), [], {_KEY: key}))
-            case _, [owner] if _KEY in keywords:
-                return self._library(name, [owner, keywords[_KEY]], {})
-            case "getitem" | "__getitem__" | "take" | "_item_at", [container, index]:
-                return sequences.subscript(reading, container, index)
-            case "map", [column, how] if column.axis:  # the method of a table's column
-                if how.key:
-                    return sequences.subscript(reading, how, column)
-                return self._map(how, sequences.zipped(reading, [column]))
-            case "map" | "tree_map" | "map_structure", [function, *lists] if lists:
-                return self._map(function, sequences.zipped(reading, lists))
-            case "map", [_, function, *lists] if lists:
-                return self._map(function, sequences.zipped(reading, lists))
-            case "starmap", [function, rows]:
-                return self._map(function, rows)
-            case "filter", [function, items]:
-                if function.known is not None:
-                    self._map(function, sequences.zipped(reading, [items]))
-                return items.but(filtered=True, home=None)
-            case "reduce", [function, items, *start]:
-                return self._reduce(function, items, start[0] if start else None)
-            case "sort", [items] if "dim" in keywords:  # torch's, which also gives the positions
-                ordered, order = self._sorted(items, {}), self._library("argsort", [items], {})
-                return Value(parts={0: ordered, 1: order, "values": ordered, "indices": order})
-            case "sorted" | "sort", [items, *_]:
-                return self._sorted(items, keywords)
-            case "max" | "min", [items] if "key" in keywords:
-                self._map(keywords.pop("key"), sequences.zipped(reading, [items]))
-        return library.result_of(library.Call(reading, name, arguments, keywords))
-
-    def _map(self, function: Value, rows: Value) -> Value:
-        results: list[Value] = []
-
-        def body() -> None:
-            one = element(self.reading, rows)
-            given = [sequences.inside(one, each) for each in one.parts.values()] or [one]
-            results.append(self.call(function, given, {}))
-
-        loop = self.repeat(rows.axis, body)
-        if loop is None:
-            return Value(item=results[-1], each=results[-1].each)
-        return per_site(results[-1], loop.axis, filtered=rows.filtered)
-
-    def _reduce(self, function: Value, items: Value, start: Value | None) -> Value:
-        item = iterated(self.reading, items)
-        slot = self.memory.slot(object(), "<accumulator>")
-        self.memory.writes[slot] = start or item.but(each=False, home=None)
-
-        def body() -> None:
-            self.memory.writes[slot] = self.call(function, [self.memory.writes[slot], item], {})
-
-        self.repeat(items.axis, body)
-        return self.memory.writes[slot]
-
-    def _sorted(self, items: Value, keywords: Keywords) -> Value:
-        item = order = iterated(self.reading, items)
-        if "key" in keywords and keywords["key"].known is not None:
-            order = element(
-                self.reading, self._map(keywords["key"], Value(axis=items.axis, item=row(item)))
-            )
-        order = order.parts.get(0, order)
-        is_ranked = flat(order).reported and not order.name_of
-        if not items.axis:
-            return Value(item=item, is_list=True, each=items.each)
-        return per_site(item, items.axis, ranked=is_ranked, is_list=True, filtered=items.filtered)
-
 
 def _changes_its_argument(function: ast.Attribute) -> bool:
     """True of `np.add.at` and `torch._foreach_add_`."""
     name = function.attr
     return name == "at" or (name.startswith("_foreach_") and name.endswith("_"))
-
-
-def _item_at() -> None:
-    """Stands for the function that `operator.itemgetter` makes. Only its name is used."""
 
 
 def _wrapped(live: Any) -> Any:
@@ -427,6 +348,7 @@ def _is_users_class(kind: type) -> bool:
 
 
 def _leads_to_users_code(live: Any) -> bool:
+    """Whether calling this runs code that should be read, and not judged by its name."""
     if isinstance(live, Partial):
         return _leads_to_users_code(live.function.known)
     if isinstance(live, Closure | Instance | functools.partial | MethodType) or is_users(live):

@@ -51,6 +51,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
 }
 _SIMPLE = (type(None), bool, int, float, str)
+_Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 
 class TooLong(Exception):
@@ -62,38 +63,43 @@ class Recursing(Exception):
 
 
 class Expressions(ABC):
-    """The first third of the reader. `Calls` and `Reader` supply the abstract methods."""
+    """The first layer of the reader. `Calls` and `Reader` supply the abstract methods."""
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
         self.memory = Memory(reading)
-        self.flow: Any = None
-        self.private: dict[str, Any] = {}
+        self.flow: object = None  # the live flow, or before the run an `Instance` of its class
+        self.private: dict[str, object] = {}
         # Live values settle the branches of the join, but will have changed by a later step.
         self.trusts_state = True
         self._budget = _MOST_EXPRESSIONS
 
     @abstractmethod
-    def call_expression(self, node: ast.Call, scope: Scope) -> Value: ...
+    def call_expression(self, node: ast.Call, scope: Scope) -> Value:
+        """Read a call, with its arguments."""
 
     @abstractmethod
-    def call(
-        self, function: Value, arguments: list[Value], keywords: dict[str, Value]
-    ) -> Value: ...
+    def call(self, function: Value, arguments: list[Value], keywords: dict[str, Value]) -> Value:
+        """The result of calling a function with arguments that have been evaluated."""
 
     @abstractmethod
-    def assign(self, target: ast.expr, value: Value, scope: Scope) -> None: ...
+    def assign(self, target: ast.expr, value: Value, scope: Scope) -> None:
+        """Bind a name, an attribute or an item, or unpack into several."""
 
     @abstractmethod
-    def change(self, target: ast.expr, value: Value, scope: Scope) -> None: ...
+    def change(self, target: ast.expr, value: Value, scope: Scope) -> None:
+        """Change in place the object that an expression names."""
 
     @abstractmethod
-    def run_block(self, statements: list[ast.stmt], scope: Scope) -> bool: ...
+    def run_block(self, statements: list[ast.stmt], scope: Scope) -> bool:
+        """Read statements, and return whether the code after them can be reached."""
 
     @abstractmethod
-    def repeat(self, axis: Axis | None, body: Callable[[], object]) -> Loop | None: ...
+    def repeat(self, axis: Axis | None, body: Callable[[], object]) -> Loop | None:
+        """Read a loop's body. Returns the loop if it runs over sites."""
 
     def evaluate(self, node: ast.expr, scope: Scope) -> Value:
+        """Describe an expression's value. Raises `TooLong` once too many have been read."""
         self._budget -= 1
         if self._budget < 0:
             raise TooLong
@@ -102,14 +108,17 @@ class Expressions(ABC):
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt, scope: Scope) -> Iterator[None]:
+        """Within the block, a doubt names this node's line."""
         reading = self.reading
-        before = reading.where, reading.node
+        outer_where = reading.where
+        outer_node = reading.node
         reading.where = f"{scope.function.__code__.co_filename}:{node.lineno}"
         reading.node = id(node)
         try:
             yield
         finally:
-            reading.where, reading.node = before
+            reading.where = outer_where
+            reading.node = outer_node
 
     def structure_of(self, node: ast.expr, scope: Scope) -> Value:
         """Evaluate for keys or shapes alone, which any site's result gives equally well."""
@@ -176,6 +185,7 @@ class Expressions(ABC):
     # Attributes
 
     def attribute(self, owner: Value, name: str) -> Value:
+        """The result of `owner.name`. A property of the user's is read, never run."""
         live = owner.known
         if name == "absent" and owner.is_partial:
             self.reading.reads_absent = True
@@ -228,9 +238,8 @@ class Expressions(ABC):
             return self.private[name]
         if isinstance(live, ModuleType):
             return getattr(live, name, UNKNOWN)  # libraries load their parts on first use
-        member = inspect.getattr_static(
-            live.kind if isinstance(live, Instance) else live, name, UNKNOWN
-        )
+        holder = live.kind if isinstance(live, Instance) else live
+        member = inspect.getattr_static(holder, name, UNKNOWN)
         if isinstance(member, MemberDescriptorType) and not isinstance(live, Instance | type):
             return getattr(live, name, UNKNOWN)
         return member
@@ -302,17 +311,20 @@ class Expressions(ABC):
         return Value(known=known, reported=flat(value).reported, each=value.each)
 
     def _first_deciding(self, decider: bool, operands: list[ast.expr], scope: Scope) -> Value:
+        """The result of `or`, which a true operand decides, or of `and`, which a false one does."""
         possible = []
         for operand in operands:
             value = self.evaluate(operand, scope)
             truth = self._truth(value)
-            if truth is not (not decider) or operand is operands[-1]:
+            is_passed_over = truth is not None and truth is not decider
+            if not is_passed_over or operand is operands[-1]:
                 possible.append(value)
             if truth is decider or (decider and value.is_partial):
                 break
         return functools.reduce(self.memory.one_of, possible)
 
     def _conditional(self, then: ast.expr, otherwise: ast.expr, scope: Scope) -> Value:
+        """The result of `then if ... else otherwise`, where the condition is not settled."""
         values = []
         for node in then, otherwise:
             with suppress(Recursing):
@@ -340,6 +352,7 @@ class Expressions(ABC):
         return arithmetic.compare(self.reading, how, left, right)
 
     def _membership(self, member: Value, group: Value) -> Value:
+        """The result of `in`. Asking who reported narrows a loop over all sites to those."""
         reading = self.reading
         if member.position and group.is_outside:
             reading.doubt("treats a site by its position in `inputs`", certain=True)
@@ -383,7 +396,9 @@ class Expressions(ABC):
                 return self.structure_of(loop.iter, scope)
         return self.evaluate(loop.iter, scope)
 
-    def _comprehension(self, node: Any, heads: list[ast.comprehension], scope: Scope) -> Value:
+    def _comprehension(
+        self, node: _Comprehension, heads: list[ast.comprehension], scope: Scope
+    ) -> Value:
         head, *inner = heads
         source = self.iterable(head, scope)
         results: list[Value] = []
@@ -416,14 +431,13 @@ class Expressions(ABC):
     def _yield(self, node: ast.expr, value: Value, scope: Scope) -> None:
         slot = self.memory.variable(scope, YIELDED)
         so_far = self.memory.read(slot) or OUTSIDE
-        is_many = isinstance(node, ast.YieldFrom)
-        grown = (
-            arithmetic.concatenated(so_far, value) if is_many else sequences.appended(so_far, value)
-        )
-        self.memory.writes[slot] = grown
+        if isinstance(node, ast.YieldFrom):
+            self.memory.writes[slot] = arithmetic.concatenated(so_far, value)
+        else:
+            self.memory.writes[slot] = sequences.appended(so_far, value)
 
 
 def _has_slots(live: Any) -> bool:
-    return (hasattr(type(live), "__slots__") and length_of(live) is None) or hasattr(
-        type(live), "_fields"
-    )
+    """Whether it has attributes without a `__dict__`, as a named tuple does."""
+    kind = type(live)
+    return hasattr(kind, "_fields") or (hasattr(kind, "__slots__") and length_of(live) is None)

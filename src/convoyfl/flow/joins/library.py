@@ -45,6 +45,8 @@ OPERATORS: dict[str, Operator] = {
 
 @dataclass
 class Call:
+    """A call of a library's function. Its rule may add doubts to `reading`."""
+
     reading: Reading
     name: str
     arguments: list[Value]
@@ -58,10 +60,11 @@ class Call:
     def all(self) -> list[Value]:
         return [*self.arguments, *self.keywords.values()]
 
-    def option(self, position: int, *names: str) -> Value | None:
-        """An argument that was given, and is not None."""
+    def option(self, position: int | None, *names: str) -> Value | None:
+        """The argument at this position or under one of these names, unless it is None."""
         given = [self.keywords[name] for name in names if name in self.keywords]
-        given += self.arguments[position : position + 1]
+        if position is not None:
+            given += self.arguments[position : position + 1]
         return given[0] if given and given[0].known is not None else None
 
 
@@ -70,6 +73,7 @@ _RULES: dict[str, Rule] = {}
 
 
 def result_of(call: Call) -> Value:
+    """Apply the rule for the function's name."""
     if call.name in OPERATORS and len(call.arguments) >= 2:
         left, right = call.arguments[:2]
         if alpha := call.keywords.get("alpha"):
@@ -92,6 +96,8 @@ def in_place(call: Call) -> Value:
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
+    """Make a function the rule for each of these names, which spaces separate."""
+
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(names.split(), rule))
         return rule
@@ -100,6 +106,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def _any_function(call: Call) -> Value:
+    """The rule for a function that has none of its own."""
     reading = call.reading
     result = blend(call.all)
     listed = [each for each in call.all if each.axis]
@@ -131,9 +138,9 @@ def _any_function(call: Call) -> Value:
 def _site_by_site(call: Call) -> Value:
     """A function that is known to add nothing up."""
     result = _any_function(call)
-    return (
-        result.but(item=result.item.but(opaque=blend(call.all).opaque)) if result.item else result
-    )
+    if result.item is None:
+        return result
+    return result.but(item=result.item.but(opaque=blend(call.all).opaque))
 
 
 # Values that pass through
@@ -147,6 +154,7 @@ def _site_by_site(call: Call) -> Value:
     "deque state_dict parameters buffers get_weights Parameter nan_to_num str"
 )
 def _same(call: Call) -> Value:
+    """A conversion or a copy, which keeps its argument's size and order."""
     value = call.first
     if call.name in ("list", "tuple", "set", "iter", "reversed") and value.key:
         return Value(axis=value.axis, item=value.key, is_list=True)
@@ -170,7 +178,9 @@ def _stack(call: Call) -> Value:
 @_rule("concatenate concat cat hstack")
 def _concatenate(call: Call) -> Value:
     axis = call.option(1, "axis", "dim")
-    dimension = -1 if call.name == "hstack" else int(axis.number or 0) if axis else 0
+    dimension = int(axis.number or 0) if axis else 0
+    if call.name == "hstack":
+        dimension = -1
     return call.first.but(dimension=dimension if call.first.axis else 0, is_list=False, home=None)
 
 
@@ -338,7 +348,7 @@ def _draw(call: Call) -> Value:
     population = next((v for v in call.arguments if v.axis or v.counted), None)
     if population is None:
         return blend(call.all).but(degree=0, counted=False)
-    pair_up(call.reading, [population, *filter(None, [call.option(9, "p", "weights")])])
+    pair_up(call.reading, [population, *filter(None, [call.option(None, "p", "weights")])])
     item = POSITION if population.counted else iterated(call.reading, population)
     is_single = call.name == "choice" and call.arguments[-1] is population
     if is_single and "size" not in call.keywords:
@@ -432,6 +442,7 @@ def _table(call: Call) -> Value:
 
 
 def _is_along_sites(call: Call) -> bool:
+    """Whether a reduction's `axis=` may be the one on which the sites lie."""
     axis = call.option(1, "axis", "dim")
     if axis is None or axis.number is None or (call.first.is_list and axis.number == 0):
         return True
@@ -439,6 +450,7 @@ def _is_along_sites(call: Call) -> bool:
 
 
 def _reduced(call: Call, reduce: Callable[[Reading, Value, Axis | None], Value]) -> Value:
+    """Apply `total` or `average` over the sites, if that is the way that the call reduces."""
     value = call.first
     item = element(call.reading, value)
     if not value.axis:

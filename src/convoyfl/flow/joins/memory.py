@@ -63,23 +63,26 @@ class Memory:
     def __init__(self, reading: Reading) -> None:
         self.writes: Writes = {}
         self._live: Writes = {}
-        self._owners: dict[int, Any] = {}  # kept alive, or their identities would be reused
+        self._owners: dict[int, object] = {}  # kept alive, or their identities would be reused
         self._reading = reading
 
-    def slot(self, owner: Any, name: str) -> Slot:
+    def slot(self, owner: object, name: str) -> Slot:
         self._owners[id(owner)] = owner
         return id(owner), name
 
     def read(self, slot: Slot, writes: Writes | None = None) -> Value | None:
+        """What a slot holds, or held at `writes`. None if it was neither written nor remembered."""
         value = (self.writes if writes is None else writes).get(slot) or self._live.get(slot)
-        return value and (value if value.home else value.but(home=slot, is_part=False))
+        if value is None or value.home:
+            return value
+        return value.but(home=slot, is_part=False)
 
-    def remember(self, slot: Slot, live: Any) -> Value:
+    def remember(self, slot: Slot, live: object) -> Value:
         """Describe a live object, which is what the slot holds until the code writes to it."""
         self._live[slot] = OUTSIDE if live is UNKNOWN else self._reading.describe(live)
         return self._live[slot].but(home=slot)
 
-    def attributes_of(self, owner: Any) -> Iterator[tuple[str, Value]]:
+    def attributes_of(self, owner: object) -> Iterator[tuple[str, Value]]:
         return ((name, v) for (each, name), v in self.writes.items() if each == id(owner))
 
     def kept(self, writes: Writes) -> Iterator[Value]:
@@ -123,9 +126,8 @@ class Memory:
         self.writes = dict(branches[0])
         for branch in branches[1:]:
             for slot in self.writes.keys() | branch.keys():
-                ours, theirs = (
-                    each.get(slot) or self._live.get(slot) for each in (self.writes, branch)
-                )
+                ours = self.writes.get(slot) or self._live.get(slot)
+                theirs = branch.get(slot) or self._live.get(slot)
                 if ours and theirs and ours is not theirs:
                     self.writes[slot] = self._merged(before.get(slot), ours, theirs)
                 else:
@@ -147,7 +149,7 @@ class Memory:
         return self.one_of(ours, theirs)
 
 
-def class_of(live: Any) -> type:
+def class_of(live: object) -> type:
     return live.kind if isinstance(live, Instance) else type(live)
 
 

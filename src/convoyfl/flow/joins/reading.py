@@ -22,6 +22,8 @@ class Attendance:
 
 
 class Reading:
+    """What the reader has found so far. The join may run if no doubt is left at the end."""
+
     def __init__(self, attendance: Attendance) -> None:
         self.attendance = attendance
         self.where = ""
@@ -32,11 +34,13 @@ class Reading:
         self.checks_presence = False  # the code has asked whether some site is there
         self.doubts: dict[Doubt, bool] = {}  # each with whether it may yet be withdrawn
         self._everyone = set(attendance.everyone)
+        # The numbers that may stand for all the sites. 0 and 1 occur too often by chance.
         self._sizes = {len(attendance.everyone), len(attendance.asked)} - {0, 1}
 
     # Doubts
 
     def doubt(self, problem: str, *, certain: bool = False) -> None:
+        """Raise a doubt at the current line, which nothing can withdraw."""
         self.doubts[Doubt(self.where, problem, certain)] = False
 
     def suspect(self, total: Value, factor: Doubt) -> Value:
@@ -49,6 +53,7 @@ class Reading:
         return total.but(factor=None, doubts=total.doubts | {doubt})
 
     def withdraw(self, doubts: Collection[Doubt]) -> None:
+        """Drop those of these doubts that `suspect` raised and nothing has confirmed."""
         for doubt in doubts:
             if self.doubts.get(doubt):
                 del self.doubts[doubt]
@@ -87,6 +92,7 @@ class Reading:
         return Value(stored=True, shares=int(is_whole))
 
     def is_site_count(self, value: Value) -> bool:
+        """Whether this is, or by its value may be, the number of all the sites."""
         return value.from_all or value.number in self._sizes
 
     def is_equal_share(self, number: float) -> bool:
@@ -110,6 +116,7 @@ class Reading:
         return number > max(self._sizes, default=0)
 
     def all_sites(self) -> Value:
+        """The description of `self.runtime.collaborators`."""
         names = list(self.attendance.everyone)
         unnamed = OUTSIDE.but(axis=Axis.ALL, item=Value(name_of=Axis.ALL), is_list=True)
         return self.describe(names) if names else unnamed

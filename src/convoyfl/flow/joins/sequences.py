@@ -220,10 +220,12 @@ def blank_of_length(length: Value) -> Any:
 
 
 def _picked(reading: Reading, container: Value) -> Value:
+    """One particular item, which no loop is at."""
     return element(reading, container).but(each=False, home=None)
 
 
 def _from_partial(reading: Reading, container: Value, index: Value) -> Value:
+    """The result of `container[index]`, for a container that lacks the absent sites."""
     if index.axis:
         pair_up(reading, [container, index])
         is_order = flat(index).position
@@ -288,6 +290,7 @@ def _holds_zeros(container: Value) -> bool:
 
 
 def _live_item(reading: Reading, container: Value, index: Value) -> Value | None:
+    """The item of a live list or dict at a constant key, if looking it up changes nothing."""
     live = container.known
     if not _is_constant_key(index) or length_of(live) is None or is_array(live):
         return None

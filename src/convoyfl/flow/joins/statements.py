@@ -19,7 +19,6 @@ class Reader(Calls):
     """Reads the user's code as Python would run it, and leaves its doubts in `reading`."""
 
     def run_block(self, statements: list[ast.stmt], scope: Scope) -> bool:
-        """Returns whether the code after the block can be reached."""
         for statement in statements:
             with self.at(statement, scope):
                 if not self._run(statement, scope):
@@ -89,9 +88,8 @@ class Reader(Calls):
                 self._bind(name, value, scope)
             case ast.Tuple(targets) | ast.List(targets):
                 stars = [n for n, each in enumerate(targets) if isinstance(each, ast.Starred)]
-                items = sequences.unpack(
-                    self.reading, value, len(targets), min(stars, default=None)
-                )
+                starred = stars[0] if stars else None
+                items = sequences.unpack(self.reading, value, len(targets), starred)
                 for each, item in zip(targets, items, strict=True):
                     self.assign(each.value if isinstance(each, ast.Starred) else each, item, scope)
             case ast.Attribute(owner, name):
@@ -100,7 +98,6 @@ class Reader(Calls):
                 self._set_item(owner, index, value, scope)
 
     def change(self, target: ast.expr, value: Value, scope: Scope) -> None:
-        """Change in place the object that an expression names."""
         match target:
             case ast.Name(name):
                 self.memory.change(self.memory.variable(scope, name), value)
@@ -144,7 +141,8 @@ class Reader(Calls):
         self.change(node, value, scope)
 
     def _augment(self, node: ast.AugAssign, scope: Scope) -> None:
-        old, operand = self.evaluate(node.target, scope), self.evaluate(node.value, scope)
+        old = self.evaluate(node.target, scope)
+        operand = self.evaluate(node.value, scope)
         new = arithmetic.calculate(self.reading, type(node.op), old, operand)
         # Only a part is sure to be changed in place: `total = other` may have copied a number.
         if isinstance(node.target, ast.Name) and old.is_part:
@@ -162,7 +160,8 @@ class Reader(Calls):
                 name = "." * node.level + (node.module or "")
             with suppress(ImportError):
                 name = importlib.util.resolve_name(name, package)
-                if name in sys.modules or self.reading.attendance.absent:  # it is about to run
+                # In an absence the join is about to run, so importing for it does no harm.
+                if name in sys.modules or self.reading.attendance.absent:
                     value = Value(known=importlib.import_module(name))
             if isinstance(node, ast.ImportFrom):
                 value = self.attribute(value, alias.name)
@@ -171,6 +170,7 @@ class Reader(Calls):
     # Branches
 
     def _branch(self, blocks: list[list[ast.stmt]], scope: Scope) -> bool:
+        """Read blocks of which any one may run, and return whether any reaches its end."""
         before = self.memory.writes
         outcomes = []
         for block in blocks:
@@ -263,6 +263,7 @@ class Reader(Calls):
         return {slot: old for slot in written if (old := memory.read(slot, before))}
 
     def _counters(self, changed: Writes, loop: Loop) -> dict[Slot, Value]:
+        """The variables that count the loop's turns, and the lists that grow by one in each."""
         found = {}
         for slot, old in changed.items():
             new = self.memory.writes[slot]
@@ -274,6 +275,7 @@ class Reader(Calls):
 
 
 def _carried(value: Value, loop: Loop | None) -> Value:
+    """A variable that a loop changes, as any turn but the first finds it."""
     carried = (*value.carried, loop) if loop else value.carried
     is_constant = value.known is None or isinstance(value.known, int | float | str)
     parts = {key: part.but(known=lasting(part)) for key, part in value.parts.items()}

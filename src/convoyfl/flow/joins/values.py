@@ -56,13 +56,17 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """The description of a value: where it comes from, how it grows, and how it is laid out."""
+
+    # Where it comes from.
     known: Any = UNKNOWN  # the live object or the constant
     stored: bool = False  # comes from state that was there before the join
     reported: bool = False  # comes from what the sites sent
 
+    # How its size depends on the sites.
     degree: float = 0
     counted: bool = False  # made by counting `inputs`, as its length and its positions are
-    position: bool = False
+    position: bool = False  # is a position in `inputs`
     filtered: bool = False  # covers only the sites that passed a test
     running: bool = False  # a total that was added to stored state
     opaque: bool = False  # made from all the results by an unknown rule, so it may be a total
@@ -71,12 +75,14 @@ class Value:
     factor: Doubt | None = None  # harmless unless this value goes into a total
     doubts: frozenset[Doubt] = frozenset()  # withdrawn if this total is divided by another
 
+    # Which site it belongs to.
     each: bool = False  # belongs to the site that a loop is at
     is_end: bool = False  # belongs to whichever site is first, or last, in `inputs`
     name_of: Axis | None = None  # is the name of one of these sites
     carried: tuple[Loop, ...] = ()  # the loops that hand it from one site to the next
 
-    axis: Axis | None = None
+    # What it holds, if it is a collection.
+    axis: Axis | None = None  # the sites for which it has an item
     dimension: int = 0  # where the axis lies in an array
     ranked: bool = False  # sorted by what the sites reported, so no position is any site's own
     item: "Value | None" = None  # stands for all the items
@@ -85,6 +91,7 @@ class Value:
     is_list: bool = False  # so `*` repeats it and `+` extends it
     is_table: bool = False  # its `parts` are columns, which are matched up row by row
 
+    # What it shares its memory with.
     home: Slot | None = None  # the variable that a change in place would also change
     is_part: bool = False  # of its home, rather than the whole
 

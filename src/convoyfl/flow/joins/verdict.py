@@ -26,13 +26,14 @@ def positional_joins(flow_class: type) -> dict[str, Doubt]:
 
 
 def leads_to_positional_join(flow_class: type, site_step: str) -> bool:
+    """Whether a fan-out to this step may end in a join that needs all its sites."""
     positional = positional_joins(flow_class)
     reached = reachable(flow_class, site_step, through=("collaborator",))
     return any(name in positional for name in reached)
 
 
 def doubt_about(
-    flow: Any, private: Mapping[str, Any], site_step: str, join: str, attendance: Attendance
+    flow: object, private: Mapping[str, object], site_step: str, join: str, attendance: Attendance
 ) -> Doubt | None:
     """Why this join cannot run without the absent sites. None if it can, or if it reads `absent`.
 
@@ -51,7 +52,7 @@ def doubt_about(
 class _Walk:
     """Reads a join, and the steps that may go on to use what it has stored."""
 
-    def __init__(self, flow: Any, private: Mapping[str, Any], attendance: Attendance) -> None:
+    def __init__(self, flow: object, private: Mapping[str, object], attendance: Attendance) -> None:
         self._reading = Reading(attendance)
         self._reader = Reader(self._reading)
         self._reader.flow = flow
@@ -65,7 +66,7 @@ class _Walk:
         """`attributes` describes those of the sites' attributes of which more is known."""
         try:
             self._step(join, _inputs(Axis.REPORTED, attributes))
-            reads_absent = self._reading.reads_absent
+            reads_absent = self._reading.reads_absent  # a later join's reading of it is no excuse
             self._reader.trusts_state = False
             self._follow(join, self._memory.writes)
             self._reading.reads_absent = reads_absent
@@ -136,5 +137,6 @@ class _Walk:
 
 
 def _inputs(axis: Axis, attributes: Mapping[str, Value]) -> Value:
+    """The description of a join's `inputs`."""
     parts: dict[Any, Value] = {"input": Value(name_of=Axis.REPORTED), **attributes}
     return per_site(Value(known=SITE_RESULT, reported=True, parts=parts), axis, is_list=True)
