@@ -144,7 +144,7 @@ def a_site_takes_a_settled_run_for_a_new_one(core, settle, settlement):
     core._settled_runs = settled_before
 
 
-@planted(OLD_COPY_BUGS, Holding, "objection", breaks="old copy|another broadcast")
+@planted(OLD_COPY_BUGS, Holding, "objection", breaks="answered another broadcast")
 def a_site_takes_tasks_from_a_director_that_does_not_know_its_last(
     holding, objection, task, past, received
 ):
@@ -175,23 +175,31 @@ def a_settlement_that_went_missing_is_never_asked_for(conversation, sound, order
     return False
 
 
+def is_caught(bug, play, seeds):
+    """Whether a history breaks the bug's promise. One that first breaks another does not count."""
+    for seed in seeds:
+        try:
+            play([seed])
+        except AssertionError as error:
+            if bug.broken_promise in str(error):
+                return True
+    return False
+
+
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulation_catches(bug, monkeypatch):
     bug.plant(monkeypatch)
-    with pytest.raises(AssertionError, match=bug.broken_promise):
-        play_all(SEEDS)
+    assert is_caught(bug, play_all, SEEDS)
 
 
 @pytest.mark.parametrize("bug", OLD_COPY_BUGS)
 def test_histories_with_an_old_copy_of_the_director_catch(bug, monkeypatch):
     bug.plant(monkeypatch)
-    with pytest.raises(AssertionError, match=bug.broken_promise):
-        play_old_copies(SEEDS)
+    assert is_caught(bug, play_old_copies, SEEDS)
 
 
 @pytest.mark.parametrize("bug", REORDERING_BUGS)
 def test_only_histories_that_reorder_catch(bug, monkeypatch):
     bug.plant(monkeypatch)
     play_all(seed for seed in range(300) if not reorders(seed))
-    with pytest.raises(AssertionError, match=bug.broken_promise):
-        play_all(filter(reorders, SEEDS))
+    assert is_caught(bug, play_all, filter(reorders, SEEDS))
