@@ -81,8 +81,11 @@ def test_a_fault_in_watching_a_worker_fails_its_step(new_federation, tmp_path, f
 @pytest.mark.parametrize(
     ("role", "fault"),
     [
-        ("director", "from convoyfl.director.ledger import Ledger; fails(Ledger, 'write_log')"),
-        ("director", "from convoyfl.director.hub import Hub; fails(Hub, '_drive')"),
+        ("director", "from convoyfl.director.event_log import EventLog; fails(EventLog, 'flush')"),
+        (
+            "director",
+            "from convoyfl.director.aggregators import Aggregators; fails(Aggregators, 'drive')",
+        ),
         ("director", "from convoyfl.director.files import RunFiles; fails(RunFiles, 'tidy')"),
         ("director", "from convoyfl.director.server import Gate; fails(Gate, 'members_changed')"),
         ("envoy", "from convoyfl.envoy.shell import Envoy; fails(Envoy, '_decided')"),

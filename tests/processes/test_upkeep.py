@@ -17,27 +17,26 @@ from convoyfl import FederatedRuntime, limits
 from convoyfl.director.journal import Journal
 from convoyfl.disk.blobs import BlobFolder
 from convoyfl.errors import StorageError
+from convoyfl.protocol.events import Notice, Printed, RoundOpened
 from convoyfl.protocol.messages import Blob, new_hash
-from convoyfl.protocol.reports import Event
 from convoyfl.transport import certificates, transfer
 
 CAP = limits.OUTPUT_FIRST_BYTES + limits.OUTPUT_LATEST_BYTES
 
 
-@pytest.mark.parametrize("kind", ["output", "notice"])
+@pytest.mark.parametrize("kind", [Printed, Notice])
 def test_a_run_keeps_the_first_and_the_latest_of_a_flood_through_restarts(tmp_path, kind):
     number = 0
     for _ in range(6):
         with closing(Journal(tmp_path)) as journal, journal.transaction():
             for _ in range(500):
                 number += 1
-                each = "round_opened" if number % 100 == 50 else kind
-                journal.history.add(
-                    "run", number, each, Event(each, 1, "x" * 10_000, number=number)
-                )
+                each = RoundOpened if number % 100 == 50 else kind
+                event = each(round=1, text="x" * 10_000, number=number)
+                journal.history.add("run", number, event.kind, event)
     with closing(Journal(tmp_path)) as journal:
         events = journal.history.read("run", 0, None, 1 << 30)[0]
-    flood = [event for event in events if event.kind == kind]
+    flood = [event for event in events if isinstance(event, kind)]
     (mark,) = [event for event in flood if "left out here" in event.text]
     assert (flood[0].number, flood[-1].number) == (1, 3000) and 150 < mark.number < 250
     assert 0.9 * CAP < sum(len(event.text) for event in flood) < CAP

@@ -6,10 +6,20 @@ import re
 import pytest
 
 from convoyfl.errors import Failure
-from convoyfl.protocol.reports import EnvoyInfo, Event, FederationInfo, RunInfo
+from convoyfl.protocol import events
+from convoyfl.protocol.reports import EnvoyInfo, FederationInfo, RunInfo
 from convoyfl.ui import pages
 from convoyfl.ui.charts import chart
 from convoyfl.ui.history import History, Split
+
+
+def joined(round_, times, absent=None, time=0):
+    reported = {site: events.Timing(*each) for site, each in times.items()}
+    return events.RoundJoined(events.Attendance(reported, absent or {}), round=round_, time=time)
+
+
+def logged(round_, site, name, value):
+    return events.MetricsLogged(events.Logged([("train", name, value)]), round=round_, site=site)
 
 
 def made_up_run(sites, rounds, slow=None, absent=(), loss=lambda round_: 1 / round_):
@@ -18,12 +28,10 @@ def made_up_run(sites, rounds, slow=None, absent=(), loss=lambda round_: 1 / rou
     for number in range(1, rounds + 1):
         gone = {site: "lost" for site in sites if (site, number) in absent}
         times = {site: (9, 7) if site == slow else (3, 1) for site in sites if site not in gone}
-        history.add(Event("round_opened", number, time=10 * number))
+        history.add(events.RoundOpened(round=number, time=10 * number))
         for site in times:
-            values = [("train", "loss", loss(number))]
-            history.add(Event("metrics", number, site=site, data={"values": values}))
-        data = {"reported": times, "absent": gone}
-        history.add(Event("round_joined", number, data=data, time=10 * number + 10))
+            history.add(logged(number, site, "loss", loss(number)))
+        history.add(joined(number, times, gone, time=10 * number + 10))
     return RunInfo("r", "Flow", "user", "completed", 1, rounds, sites, 0), history
 
 
@@ -46,17 +54,19 @@ def test_each_round_is_split_into_compute_transfer_and_waiting_and_the_slow_site
 
 
 def test_the_time_that_a_run_stood_stopped_is_not_called_waiting():
-    history, data = History(1), {"reported": {"a": (3, 1)}, "absent": {}}
-    for kind, time in ("round_opened", 0), ("stopped", 4), ("resumed", 900), ("started", 901):
-        history.add(Event(kind, 1, time=time))
-    history.add(Event("round_joined", 1, data=data, time=902))
+    history = History(1)
+    history.add(events.RoundOpened(round=1, time=0))
+    history.add(events.RunStopped(round=1, time=4))
+    history.add(events.Resumed(round=1, time=900))
+    history.add(events.Started(round=1, time=901))
+    history.add(joined(1, {"a": (3, 1)}, time=902))
     assert history.sites["a"].times.mean() == Split(1, 2, 0)
 
 
 @pytest.mark.parametrize("claimed", [math.nan, math.inf, -5, 1e9])
 def test_a_sites_claim_of_its_compute_time_stays_within_the_round(claimed):
     history = History(1)
-    history.add(Event("round_joined", 1, data={"reported": {"a": (3, claimed)}, "absent": {}}))
+    history.add(joined(1, {"a": (3, claimed)}))
     split = history.sites["a"].times.mean()
     assert 0 <= split.compute <= split.total == 3
 
@@ -71,7 +81,9 @@ def test_a_thousand_sites_make_a_small_page_that_starts_with_the_troubled_ones()
     paged = [rows(pages.run(info, history, {"sites": number})) for number in ("2", "999")]
     assert len({*rows(page), *paged[0], *paged[1]}) == 75
 
-    envoys = [EnvoyInfo(s, "offline" if s == "site-800" else "waiting", 1, "", None) for s in sites]
+    envoys = [
+        EnvoyInfo(s, "offline" if s == "site-800" else "waiting", 1, "", None, None) for s in sites
+    ]
     overview = pages.overview(FederationInfo("waiting", envoys), [info] * 1000, {})
     assert re.search(r'title="(site-\d+)"', overview)[1] == "site-800" and len(overview) < 50_000
 
@@ -113,25 +125,34 @@ def test_nonsense_in_the_address_still_gives_a_page(given):
 def test_a_failure_that_repeats_is_listed_once_with_its_rounds():
     info, history = made_up_run(["a"], 3)
     for number in (1, 2, 3):
-        history.add(Event("failure", number, failure=Failure("a", "crash", "s", number, "Died.")))
+        failure = Failure("a", "crash", "s", number, "Died.")
+        history.add(events.FailureNoted(round=number, failure=failure))
     failures = section(pages.report(info, history), "failures")
     assert failures.count("<details") == 1 and "rounds 1, 2, 3" in failures
+
+
+def test_a_retry_is_marked_by_what_it_is_and_not_by_its_wording():
+    _, history = made_up_run(["a"], 2)
+    first, second = (Failure("a", "crash", "s", number, "Died.") for number in (1, 2))
+    history.add(events.FailureNoted(round=1, text="once more", failure=first, is_retried=True))
+    history.add(events.FailureNoted(round=2, text="trying again", failure=second))
+    assert history.sites["a"].retries == {1: 1}
 
 
 def test_no_text_from_another_node_becomes_markup_or_reorders_the_page():
     bad = "\"'><planted>\N{RIGHT-TO-LEFT OVERRIDE}\ud800"
     failure, history = Failure(bad, "exception", bad, 1, bad), History(1)
     for event in (
-        Event("submitted", 0, bad),
-        Event("output", 1, bad, bad),
-        Event("notice", 1, bad, bad),
-        Event("failure", 1, bad, bad, failure),
-        Event("metrics", 1, site=bad, data={"values": [(bad, bad, 1)]}),
-        Event("round_joined", 1, data={"reported": {bad: (1, 1)}, "absent": {"b": bad}}),
+        events.Submitted(round=0, text=bad),
+        events.Printed(round=1, text=bad, site=bad),
+        events.Notice(round=1, text=bad, site=bad),
+        events.FailureNoted(round=1, text=bad, site=bad, failure=failure),
+        logged(1, bad, bad, 1),
+        joined(1, {bad: (1, 1)}, {"b": bad}),
     ):
         history.add(event)
     info = RunInfo("r", bad, bad, "failed", 1, 1, [bad, "b"], 0, failure, 2, [], {"b": bad})
-    federation = FederationInfo("waiting", [EnvoyInfo(bad, "waiting", 1, bad, None)])
+    federation = FederationInfo("waiting", [EnvoyInfo(bad, "waiting", 1, bad, None, None)])
     for page in (
         pages.run(info, history, {"first": "1", "other": bad[:-1]}),
         pages.report(info, history),

@@ -83,9 +83,9 @@ def test_a_restarted_directors_orders_outrank_those_of_its_earlier_self():
 
 def test_an_overtaken_heartbeat_is_ignored():
     director = DirectorCore(0)
-    director.heartbeat("a", Heartbeat("instance", busy=False, number=2), 0)
-    director.heartbeat("a", Heartbeat("instance", busy=True, number=1), 0)
-    assert not director.links["a"].busy
+    director.heartbeat("a", Heartbeat("instance", number=2, busy=False), 0)
+    director.heartbeat("a", Heartbeat("instance", number=1, busy=True), 0)
+    assert not director.presence["a"].busy
 
 
 def test_a_full_disk_does_not_cost_a_site_the_result_that_it_had_already_kept():
@@ -118,7 +118,7 @@ def test_a_site_that_withdraws_and_agrees_again_runs_its_task_once():
 
 def test_a_run_taken_up_while_an_answer_is_under_way_is_settled_too():
     core, assignment = EnvoyCore("a", "1", [], Safeguards()), Assignment("run", 1, "user")
-    core.ordered(Orders(30, assignment, serial=(0, 1)))
+    core.ordered(Orders(30, (0, 1), assignment))
     asked = core.heartbeat(first=True)
     core.reviewed(Consent(assignment, "willing"))
     core.ordered(Orders(30, serial=(asked.number, 1)))

@@ -1,223 +1,194 @@
-"""A shell for the Director's core. It records and acts in the order that the real one does."""
+"""The real Director's `Hub`, with its core and its recorder, on a simulated machine.
 
-from typing import NamedTuple
+So the order in which it commits and acts is the real one. What is simulated is all around it: the
+clock, the journal, the Aggregators, and the calls by which users and sites reach it.
+"""
 
-import msgspec
+from functools import partial, wraps
 
-from convoyfl.core.director.scheduler import DirectorCore
-from convoyfl.core.director.state import Drive, Record, RunState, Save, Send
-from convoyfl.core.past import Recollection, with_past
-from convoyfl.protocol.jobs import Cursor, FanOut, StepDone
-from convoyfl.protocol.messages import ENDED, Resumption, Settlement, encode
+from convoyfl.director.hub import Hub
+from convoyfl.node.settings import DirectorSettings
+from convoyfl.protocol.jobs import PrivateSource
+from convoyfl.protocol.messages import Resumption
+from simulation.aggregators import Aggregators
+from simulation.journal import Ignored, Journal
 from simulation.network import new_scope
 from simulation.process import Process
 
-_decode = msgspec.msgpack.Decoder(RunState).decode
-_TO_SITES, _PAUSE, _END = Cursor("train", "sites"), Cursor("pause"), Cursor(None)
+_SETTINGS = DirectorSettings()
+_PRIVATE = PrivateSource()
 
 
-class Memory(NamedTuple):
-    """The aggregator's state."""
-
-    joins: tuple = ()  # for each round, what each counted site handed on
-    updates: tuple = ()
+class Crashed(BaseException):
+    """Leaves the Hub's code in the middle of a decision. No handler of its own catches this."""
 
 
-class Aggregator:
-    def __init__(self, memory):
-        self.memory, self.life = memory, new_scope()
+def _until_a_crash(method):
+    """A call that a crash cuts short returns None, and nothing more of it happens."""
+
+    @wraps(method)
+    def call(*arguments, **keywords):
+        try:
+            return method(*arguments, **keywords)
+        except Crashed:
+            return None
+
+    return call
+
+
+class HubInVirtualTime(Hub):
+    def __init__(self, world, journal):
+        self._world = world
+        super().__init__(journal, Ignored(), _SETTINGS, _PRIVATE)
+
+    def now(self):
+        return self._world.now
+
+    def _commit_soon(self):
+        """The next tick commits. That is later than the real timer, so more crashes fall before."""
 
 
 class Director(Process):
     def __init__(self, world):
-        self.records = []
-        self._completed = {}  # decoded once, since every site may ask about these
-        self.recollections = {}  # these two outlive a crash, as `disk` does
-        self.deletions = {}
-        self._lives = 0
+        self.journal = Journal(self)
         super().__init__(world)
 
+    @property
+    def records(self):
+        return self.journal.records
+
+    @_until_a_crash
     def start(self):
-        self._lives += 1
-        self.core, self.life = DirectorCore(self.world.now), new_scope()
-        self.sessions, self.workers, self._unsaved, self._unwritten = {}, {}, {}, []
-        states = [self.stored(run) for run in self.disk if run not in self._completed]
-        self.core.recover([state for state in states if state.status not in ENDED], self.world.now)
+        self.life = new_scope()
+        self.disk = self.journal.runs
+        self.sessions = {}
+        self.hub = HubInVirtualTime(self.world, self.journal)
+        self.hub.aggregators = Aggregators(self)
+        self.hub.recorder.observers.append(self.journal.observe)
+        self.core = self.hub.core
+        self.workers = self.hub.aggregators.workers
         self.world.after(self.world.tick, self.life, self._tick)
-        self.act()
+        self.hub.recover()
 
     def crash(self):
         super().crash()
+        self.journal.lose_what_is_uncommitted()
         for worker in self.workers.values():
             worker.life.clear()
 
+    def may_crash_here(self):
+        """Called before each commit, and before each action that follows one."""
+        if self.is_doomed and self.meets_doom():
+            raise Crashed
+
     def stored(self, run):
-        return self._completed.get(run) or _decode(self.disk[run])
+        return self.journal.run(run)
 
     def copy_folder(self):
-        return dict(self.disk), dict(self.recollections), dict(self.deletions)
+        return self.journal.copy()
 
     def restore_folder(self, copy):
         self.crash()
-        self.disk, self.recollections, self.deletions = map(dict, copy)
-        states = map(_decode, self.disk.values())
-        self._completed = {state.id: state for state in states if state.status == "completed"}
+        self.journal.restore(copy)
         self.start()
 
-    def recall(self, run):
-        return self.recollections.get(run) or Recollection()
-
+    @_until_a_crash
     def commit(self):
-        """Returns whether the Director is still alive."""
-        if self._unsaved or self._unwritten:
-            if self.is_doomed and self.meets_doom():
-                return False
-            for run, state in self._unsaved.items():
-                if run in self.disk and state.generation > self.world.invariants.generation(run):
-                    del self.disk[run]  # a resumed run goes to the end of the queue
-                self.disk[run] = encode(state)
-                self.recollections[run] = self.recall(run).after_saving(state, self._lives)
-                if state.status == "completed":
-                    self._completed[run] = state
-            self.world.invariants.committed(self._unsaved, self._unwritten)
-            self.records += self._unwritten
-            self._unsaved, self._unwritten = {}, []
-        return True
+        if self.core:
+            self.hub.commit()
 
-    def act(self):
-        actions = []
-        for command in self.core.take_commands():
-            kind = type(command)
-            if kind is Save:
-                self._unsaved[command.run.id] = command.run
-            elif kind is Record:
-                self._unwritten.append(command)
-            else:
-                actions.append(command)
-        if actions and not self.commit():
-            return
-        for action in actions:
-            if self.is_doomed and self.meets_doom():
-                return
-            kind = type(action)
-            if kind is Send:
-                if session := self.sessions.get(action.site):
-                    orders = with_past(action.orders, action.site, self.recall)
-                    session.carry("orders", session.to_envoy, session.envoy.ordered, orders)
-            elif kind is Drive:
-                self._drive(action.run, action.job)
-            elif worker := self.workers.pop(action.run.id, None):
-                worker.life.clear()
-
+    @_until_a_crash
     def _tick(self):
         self.world.after(self.world.tick, self.life, self._tick)
         self.core.tick(self.world.now)
         self._act_durably()
 
     def _act_durably(self):
-        self.act()
-        return self.core is not None and self.commit()
+        self.hub.act()
+        self.hub.commit()
+
+    @_until_a_crash
+    def replied(self, state, reply):
+        self.hub.aggregator_replied(state, reply)
+
+    @_until_a_crash
+    def storage_failed(self, run, error):
+        self.hub.storage_failed(run, error)
 
     # Users. A call that a crash cuts short is not acknowledged.
 
+    @_until_a_crash
     def submit(self, submission):
+        self.hub.recorder.admit(submission.run, submission.experiment)
         self.core.submit(submission, "user", 0, self.world.now)
-        if self._act_durably():
-            self.world.invariants.acknowledged(submission.run, generation=1)
+        self._act_durably()
+        self.world.invariants.acknowledged(submission.run, generation=1)
 
+    @_until_a_crash
     def stop(self, run):
         self.core.stop(run, "user", self.world.now)
-        if self._act_durably():
-            self.world.invariants.acknowledged(run, status="stopped")
+        self._act_durably()
+        self.world.invariants.acknowledged(run, status="stopped")
 
+    @_until_a_crash
     def resume(self, run, **changes):
-        if not self.commit():
-            return
-        state, request = self.stored(run), Resumption(run, "token", **changes)
+        self.hub.commit()
+        state = self.stored(run)
+        request = Resumption(run, "token", **changes)
         generation = state.generation + 1
         self.world.invariants.resuming(state, request)
         self.core.resume(state, request, "", self.world.now)
-        if self._act_durably():
-            self.world.invariants.acknowledged(run, generation=generation)
+        self.hub.recorder.admit(run, request.experiment)
+        self._act_durably()
+        self.world.invariants.acknowledged(run, generation=generation)
 
+    @_until_a_crash
     def skip(self, run, site):
         self.core.skip(run, site, "user", self.world.now)
         self._act_durably()
 
+    @_until_a_crash
     def delete(self, run):
-        if self.commit():
-            state = self.stored(run)
-            del self.disk[run]
-            self.deletions[run] = state
-            self._completed.pop(run, None)
-            self.world.invariants.deleted(run)
-            self.core.deleted(state)
-            self.act()
+        self.hub.commit()
+        state = self.stored(run)
+        self.hub.recorder.delete(state)
+        self.world.invariants.deleted(run)
+        self.core.deleted(state)
+        self.hub.act()
 
     # Sites
 
+    @_until_a_crash
     def take_result(self, connection, result):
         self.core.result(connection.envoy.name, result, self.world.now)
-        self.act()
+        self.hub.act()
 
+    @_until_a_crash
     def take_heartbeat(self, connection, beat):
         site = connection.envoy.name
         if self.sessions.get(site) is not connection:
             if connection.was_accepted:
-                return
-            if site in self.sessions:
-                self.sessions[site].close()
-            self.sessions[site], connection.was_accepted = connection, True
-        settled = self._settled(site, beat.unsettled) if beat.unsettled else None
+                return  # a newer one has replaced it
+            self._accept(site, connection)
+        settled = [each for run in beat.unsettled if (each := self.journal.settlement(run, site))]
         self.core.heartbeat(site, beat, self.world.now, settled)
-        self.act()
+        self.hub.act()
 
     def closed(self, connection):
-        if self.sessions.get(connection.envoy.name) is connection:
-            del self.sessions[connection.envoy.name]
-            self.core.disconnected(connection.envoy.name)
+        site = connection.envoy.name
+        if self.sessions.get(site) is connection:
+            del self.sessions[site]
+            del self.hub.outboxes[site]
+            self.core.disconnected(site)
 
-    def _settled(self, site, runs):
-        over = (self._completed.get(run) or self.deletions.get(run) for run in runs)
-        return [
-            Settlement(state.id, state.members[site].base if site in state.members else None)
-            for state in over
-            if state
-        ]
+    def _accept(self, site, connection):
+        if site in self.sessions:
+            self.sessions[site].close()
+        connection.was_accepted = True
+        self.sessions[site] = connection
+        self.hub.outboxes[site] = partial(self._send, connection)
 
-    # Aggregators
-
-    def replied(self, run, reply):
-        self.core.aggregator_replied(run, reply, self.world.now)
-        self.act()
-
-    def _drive(self, state, job):
-        world = self.world
-        world.invariants.stepping(state, job)
-        if state.id not in self.workers:
-            memory = world.unpack(state.own.graph if state.own else job.initial)
-            self.workers[state.id] = Aggregator(memory)
-        worker, (seconds, failed) = self.workers[state.id], world.step_outcome(state.id)
-        if failed:
-            world.after(seconds, worker.life, self.replied, state.id, failed)
-        else:
-            world.after(seconds, worker.life, self._step, state, job, worker)
-
-    def _step(self, state, job, worker):
-        world, flow, (joins, updates) = self.world, self.world.flows[state.id], worker.memory
-        if job.revise:
-            cursor, updates = job.cursor, (*updates, *map(world.unpack, job.updates))
-        else:
-            if job.inputs is not None:
-                joins += ({each.site: world.unpack(each.state) for each in job.inputs},)
-            cursor = _TO_SITES if len(joins) < flow.rounds else _END
-            cursor = _PAUSE if flow.pauses and job.inputs is not None else cursor
-        worker.memory, fan_out = Memory(joins, updates), None
-        if cursor.foreach:
-            sites = state.sites
-            if flow.samples:
-                sites = [site for site in sites if world.random.random() < 0.7] or sites
-            required = [site for site in sites if site in flow.required]
-            fan_out = FanOut(sites, required, world.pack((len(joins), updates, state.site_code)))
-        own = world.own(worker.memory)
-        self.replied(state.id, StepDone("step", cursor, own.graph, [], own, fan_out))
+    def _send(self, connection, orders):
+        self.may_crash_here()
+        self.world.invariants.sending(orders)
+        connection.carry("orders", connection.to_envoy, connection.envoy.ordered, orders)

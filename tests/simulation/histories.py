@@ -4,7 +4,6 @@ from collections import Counter
 from contextlib import suppress
 
 from convoyfl.core.director.waits import describe
-from convoyfl.errors import AGGREGATOR, Failure
 from convoyfl.protocol.jobs import Failed
 from convoyfl.protocol.messages import ENDED, Experiment
 from convoyfl.protocol.rules import Rules
@@ -139,15 +138,13 @@ class History:
         return found
 
     def crash_aggregator(self, run, envoy):
-        if found := run in self.director.workers:
-            self.director.replied(run, CRASHED)
-        return found
+        if worker := self.director.workers.get(run):
+            self.director.replied(worker.run, CRASHED)
+        return worker
 
     def fill_disk(self, run, envoy):
         if state := self.director.core.find(run):
-            failure = Failure(AGGREGATOR, "storage", None, state.current_round, NO_ROOM.text)
-            self.director.core.fail(run, failure, self.world.now)
-            self.director.act()
+            self.director.storage_failed(run, OSError(NO_ROOM.text))
         return state
 
     def cut(self, run, envoy):

@@ -1,4 +1,4 @@
-"""The promises, checked at every event that could break one: a commit, a step or a task.
+"""The promises, checked at each event that could break one: a commit, orders, a step or a task.
 
 They are judged by a record of their own, which grows with each commit. So no check has to decode
 a journal, or to go through all the sites when one of them reports.
@@ -6,6 +6,8 @@ a journal, or to go through all the sites when one of them reports.
 
 import math
 
+from convoyfl.core.director.state import Phase
+from convoyfl.protocol.events import FailureNoted, SiteReported
 from convoyfl.protocol.messages import ENDED
 
 
@@ -13,11 +15,14 @@ class Facts:
     """What the Director has committed of a run."""
 
     def __init__(self):
-        self.status, self.generation, self.sites = "queued", 1, []
-        self.joins, self.updates = (), ()
+        self.status = "queued"
+        self.generation = 1
+        self.sites = []
+        self.joins = ()
+        self.updates = ()
         self.counted = {}  # site -> its last work that a join counted
         self.accepted = {}  # site -> its work for the round that is not yet joined
-        self.closed = False
+        self.closed = False  # whether that round's join may begin
         self.inputs = None  # of this generation's first try at the join
         self.asked = None  # by the latest resume: its update, and whether the round runs again
         self.is_deleted = False
@@ -30,9 +35,6 @@ class Invariants:
         self._on_disk = {}  # (site, run) -> the states that would survive the site's crash
         self._left = {}  # (site, run, base) -> the results that have left the site from that base
         self.issued = set()  # each site and task that the Director has committed
-
-    def generation(self, run):
-        return self.runs[run].generation
 
     # Users
 
@@ -61,7 +63,7 @@ class Invariants:
                 self._resumed(facts, state)
             elif facts.status in ENDED:
                 assert state.status == facts.status, "an ended run came back without a resume"
-            if state.status == "running" != facts.status:
+            if state.status == "running" and facts.status != "running":
                 started.append(facts)
             memory = self.world.unpack(state.checkpoint)
             assert len(memory.joins) == state.joined, "a round was counted twice, or not at all"
@@ -69,15 +71,16 @@ class Invariants:
                 self._joined(facts, state, memory.joins)
             updates = (*memory.updates, *map(self.world.unpack, state.updates))
             assert updates == facts.updates, "an update was lost, or applied twice"
-            facts.status, facts.sites = state.status, state.sites
-            facts.closed = bool(state.round and state.round.closed)
+            facts.status = state.status
+            facts.sites = state.sites
+            facts.closed = bool(state.round and state.round.phase is Phase.JOINING)
             if state.round and self.world.notes_tasks:
                 self.issued.update((site, part.task) for site, part in state.round.parts.items())
         for record in records:
-            if record.event.kind == "reported":
+            if isinstance(record.event, SiteReported):
                 assert record.run in states, "a result was accepted and not saved"
                 self._accepted(states[record.run], record.event.site)
-            elif record.event.failure:
+            elif isinstance(record.event, FailureNoted):
                 self._failed(states[record.run], record.event)
         for facts in started:
             others = (f for f in self.runs.values() if f.status == "running" and f is not facts)
@@ -86,7 +89,9 @@ class Invariants:
     def _resumed(self, facts, state):
         assert facts.status in ("failed", "stopped"), "a run was resumed that had no need"
         assert state.generation == facts.generation + 1
-        (update, redo), facts.generation, facts.inputs = facts.asked, state.generation, None
+        facts.generation = state.generation
+        facts.inputs = None
+        update, redo = facts.asked
         if update:
             facts.updates += (self.world.unpack(update),)
         if redo:
@@ -105,7 +110,7 @@ class Invariants:
     def _failed(self, state, event):
         rules, kind, text = state.rules, event.failure.kind, event.failure.error_traceback
         if kind == "policy" or (rules.stop_on_error and kind in ("exception", "crash", "storage")):
-            is_over = state.status in ENDED or event.text == "trying again"
+            is_over = state.status in ENDED or event.is_retried
             assert is_over, "a run went on after an error that must end it"
         elif kind == "straggler" and "chose not to wait" not in text:
             reported, sites = len(self.runs[state.id].accepted), len(state.round.parts)
@@ -116,10 +121,20 @@ class Invariants:
         assert joins[:-1] == facts.joins, "a finished round was lost or changed"
         assert joins[-1] == facts.accepted, "a join counted other results than were accepted"
         facts.counted |= facts.accepted
-        facts.joins, facts.accepted, facts.inputs = joins, {}, None
+        facts.joins = joins
+        facts.accepted = {}
+        facts.inputs = None
         for site, member in state.members.items():
             work = facts.counted.get(site)
             assert member.base == (work and work.task), "a base is not the last counted task"
+
+    def sending(self, orders):
+        if assignment := orders.assignment:
+            facts = self.runs.get(assignment.run)
+            is_committed = facts is not None and facts.generation >= assignment.generation
+            if is_committed and orders.task:
+                is_committed = len(facts.joins) >= orders.task.round - 1
+            assert is_committed, "orders told of what was not committed"
 
     def stepping(self, state, job):
         facts, rules = self.runs[state.id], state.rules

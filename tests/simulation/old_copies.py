@@ -21,9 +21,6 @@ class AfterGoingBack:
     def __getattr__(self, event):
         return lambda *arguments, **keywords: None
 
-    def generation(self, run):
-        return 1 << 30
-
     def _contents(self, holding, envoy):
         """What is in memory may be further on, and is still to be written."""
         forms = [holding]

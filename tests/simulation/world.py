@@ -5,7 +5,8 @@ from typing import NamedTuple
 from convoyfl.protocol.jobs import Failed
 from convoyfl.protocol.messages import Blob, Bundle, Experiment, OwnState, Packed, Submission
 from convoyfl.protocol.rules import Rules
-from simulation.director import Director, Memory
+from simulation.aggregators import Memory
+from simulation.director import Director
 from simulation.envoy import Envoy
 from simulation.invariants import Invariants
 from simulation.network import Agenda, Network

@@ -5,46 +5,56 @@ import sys
 import textwrap
 import time
 from collections import defaultdict
+from types import ModuleType
 from typing import Any
 
 from convoyfl.errors import AGGREGATOR
-from convoyfl.protocol.reports import Event, Progress, RunInfo
+from convoyfl.protocol import events
+from convoyfl.protocol.reports import Progress, RunInfo
 from convoyfl.text import listing, one_line, printable, quoted, without_colours
 
-_WORTH_TELLING = 1.0  # seconds that a wait has lasted
+# Where there is no live line, as in a log file, a wait is printed once it has lasted so many
+# seconds, and again at this interval.
+_WORTH_TELLING = 1.0
 _REMINDER = 60.0
+
+_ERASE_LINE = "\r\x1b[K"
 
 
 def say(text: str) -> None:
-    clear = "\r\x1b[K" if sys.stderr.isatty() else ""
-    print(clear + printable(text), file=sys.stderr, flush=True)
+    """Print a line to stderr, in place of the live line if there is one."""
+    erase = _ERASE_LINE if sys.stderr.isatty() else ""
+    print(erase + printable(text), file=sys.stderr, flush=True)
 
 
-def event_line(event: Event) -> str:
-    where = [f"round {event.round}"] if event.round and event.kind not in _OF_THE_RUN else []
-    where += [event.site] if event.site and event.kind != "notice" else []
+def event_line(event: events.Event) -> str:
+    """An event in one line, after the round and the site that it belongs to."""
+    where = []
+    if event.round and not isinstance(event, events.Queued | events.Started | events.Ended):
+        where.append(f"round {event.round}")
+    if event.site and not isinstance(event, events.Notice):  # a notice names its site itself
+        where.append(event.site)
     return one_line(f"{', '.join(where)}: {event.sentence}" if where else event.sentence)
 
 
-def output_lines(event: Event) -> str:
+def output_lines(event: events.Event) -> str:
+    """What steps printed. Each of a site's lines is marked, so none passes for the aggregator's."""
     text = printable(without_colours(event.text))
-    return (
-        text
-        if event.site == AGGREGATOR
-        else textwrap.indent(text, f"[{event.site}] ", lambda _: True)
-    )
-
-
-_OF_THE_RUN = ("submitted", "started", "resumed", "completed", "failed", "stopped")
+    if event.site == AGGREGATOR:
+        return text
+    return textwrap.indent(text, f"[{event.site}] ", predicate=lambda line: True)
 
 
 class Display:
+    """Shows one run: its events as they come, and below them a live line that says where it is."""
+
     def __init__(self) -> None:
         self.shown = 0  # the number of the last event
-        self._missed: dict[str, dict[int, str]] = defaultdict(dict)
-        self._tracebacks: set[str] = set()
-        self._last_wait: tuple[object, float] = None, 0.0
-        self._widget: Any = None
+        self._missed: dict[str, dict[int, str]] = defaultdict(dict)  # site -> round -> why
+        self._tracebacks: set[str] = set()  # each is shown once
+        self._told_wait: object = None
+        self._told_at = 0.0
+        self._widget: Any = None  # IPython's handle of the live line in a notebook
 
     def update(self, progress: Progress) -> None:
         for event in progress.events:
@@ -54,63 +64,72 @@ class Display:
             self._show_status(progress.run)
 
     def finish(self, run: RunInfo) -> None:
-        rounds = f"{run.round} round{'s' * (run.round != 1)}"
-        say(f"Run {run.id} {run.status} after {rounds}.")
+        """Sum the run up: how it ended, who missed rounds, and how to go on."""
+        say(f"Run {run.id} {run.status} after {run.round} {_rounds(run.round)}.")
         for site, missed in sorted(self._missed.items()):
-            label = f"round{'s' * (len(missed) != 1)} {listing(missed)}"
-            say(one_line(f"  {site} missed {label} ({missed[max(missed)]})"))
+            last_reason = missed[max(missed)]
+            which = f"{_rounds(len(missed))} {listing(missed)}"
+            say(one_line(f"  {site} missed {which} ({last_reason})"))
         if run.status != "completed":
             say(f"To go on from here: flow.run(resume={run.id!r}), or convoy resume {run.id}")
 
-    def _show(self, event: Event, run: RunInfo) -> None:
-        if event.kind == "output":
-            if sys.stderr.isatty():
-                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            print(output_lines(event), flush=True)
-        elif event.failure:
-            say(event_line(event))
-            text = event.failure.error_traceback
-            # What ends the run is in the error that is raised.
-            fatal = run.failure is not None and run.failure.error_traceback.startswith(
-                text.rstrip()
-            )
-            if "\n" in text and text not in self._tracebacks and not fatal:
-                self._tracebacks.add(text)
-                say(quoted(text))
-        elif event.kind == "round_joined":
-            for site, why in event.data["absent"].items():
-                self._missed[site][event.round] = why
-            if not self._is_live():
+    def _show(self, event: events.Event, run: RunInfo) -> None:
+        match event:
+            case events.Printed():
+                if sys.stderr.isatty():
+                    print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+                print(output_lines(event), flush=True)
+            case events.FailureNoted():
                 say(event_line(event))
-        elif event.kind == "notice" or (event.kind == "resumed" and event.text):
-            say(event_line(event))
+                self._show_traceback(event.failure.error_traceback, run)
+            case events.RoundJoined(attendance):
+                for site, why in attendance.absent.items():
+                    self._missed[site][event.round] = why
+                if not (sys.stderr.isatty() or _notebook()):  # else the live line shows the rounds
+                    say(event_line(event))
+            case events.Notice() | events.Resumed() if event.text:
+                say(event_line(event))
 
-    def _is_live(self) -> bool:
-        return sys.stderr.isatty() or _kernel() is not None
+    def _show_traceback(self, text: str, run: RunInfo) -> None:
+        if run.failure and run.failure.error_traceback.startswith(text.rstrip()):
+            return  # it has ended the run, so it is in the error that is about to be raised
+        if "\n" in text and text not in self._tracebacks:
+            self._tracebacks.add(text)
+            say(quoted(text))
 
     def _show_status(self, run: RunInfo) -> None:
-        parts = [
-            f"round {run.open_round}" if run.open_round else f"{run.status}, {run.round} joined"
-        ]
-        parts += [f"reported: {listing(run.reported, 4)}"] if run.reported else []
-        parts += [f"absent: {listing(run.absent, 4)}"] if run.absent else []
-        line = one_line(" | ".join([*parts, *(wait.sentence for wait in run.waits)]))
-        if ipython := _kernel():
+        line = _status_line(run)
+        if ipython := _notebook():
             content = {"text/plain": line}
             if self._widget is None:
                 self._widget = ipython.display(content, raw=True, display_id=True)
             self._widget.update(content, raw=True)
         elif sys.stderr.isatty():
             width = shutil.get_terminal_size().columns - 1
-            print(f"\r\x1b[K{line[:width]}", end="", file=sys.stderr, flush=True)
+            print(_ERASE_LINE + line[:width], end="", file=sys.stderr, flush=True)
         elif any(wait.waited >= _WORTH_TELLING for wait in run.waits):
             what = run.open_round, [(wait.names, wait.reason) for wait in run.waits]
-            if what != self._last_wait[0] or time.monotonic() - self._last_wait[1] > _REMINDER:
-                self._last_wait = what, time.monotonic()
+            if what != self._told_wait or time.monotonic() - self._told_at > _REMINDER:
+                self._told_wait = what
+                self._told_at = time.monotonic()
                 say(line)
 
 
-def _kernel() -> Any:
+def _rounds(count: int) -> str:
+    return "round" if count == 1 else "rounds"
+
+
+def _status_line(run: RunInfo) -> str:
+    parts = [f"round {run.open_round}" if run.open_round else f"{run.status}, {run.round} joined"]
+    if run.reported:
+        parts.append(f"reported: {listing(run.reported, 4)}")
+    if run.absent:
+        parts.append(f"absent: {listing(run.absent, 4)}")
+    parts.extend(wait.sentence for wait in run.waits)
+    return one_line(" | ".join(parts))
+
+
+def _notebook() -> ModuleType | None:
     """IPython's display module, if this is a notebook."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return sys.modules.get("IPython.display") if hasattr(shell, "kernel") else None

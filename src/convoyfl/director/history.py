@@ -9,10 +9,12 @@ from convoyfl import limits
 from convoyfl.director.records import EVENTS
 from convoyfl.errors import AGGREGATOR, Failure, StorageError
 from convoyfl.node.journal.database import Database
+from convoyfl.protocol.events import FailureNoted, HistoryEvent, Notice, Printed, kinds_of
 from convoyfl.protocol.messages import encode
-from convoyfl.protocol.reports import Event
 
-_CAPPED = ("output", "notice")
+_CAPPED: dict[str, type[Printed | Notice]] = dict(
+    zip(kinds_of(Printed, Notice), (Printed, Notice), strict=True)
+)
 _ROW_BYTES = 100  # what a row takes besides its record, its entry in the index included
 _LEFT_OUT = (
     f"[left out here: a run keeps the first {limits.OUTPUT_FIRST_BYTES // limits.MIB} MiB and the "
@@ -28,7 +30,7 @@ class _Kept:
     """
 
     first_bytes: int = 0
-    gap: int | None = None
+    gap: int | None = None  # the number of the first event that did not fit among the first
     is_gap_marked: bool = False
     latest: deque[tuple[int, int]] = field(default_factory=deque)  # each number and size
     latest_bytes: int = 0
@@ -44,6 +46,7 @@ class _Kept:
             self.latest_bytes += size
 
     def take_excess(self) -> list[int]:
+        """The numbers of the events that must now be removed."""
         excess = []
         while self.latest_bytes > limits.OUTPUT_LATEST_BYTES and len(self.latest) > 1:
             number, size = self.latest.popleft()
@@ -53,11 +56,13 @@ class _Kept:
 
 
 class History:
+    """Adds and reads events. Of a flood of output, a run keeps the beginning and the end."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._kept: dict[str, dict[str, _Kept]] = {}
 
-    def add(self, run: str, number: int, kind: str, event: Event | Raw) -> None:
+    def add(self, run: str, number: int, kind: str, event: HistoryEvent | Raw) -> None:
         """Call within a transaction, and `forget` the run if that is not committed."""
         record = Raw(encode(event))
         kept = self._kept_of(run, kind) if kind in _CAPPED else None
@@ -69,7 +74,7 @@ class History:
                 self._mark_gap(run, kind, kept)
 
     def forget(self, run: str) -> None:
-        """Drop what is held in memory."""
+        """Drop the tally that is held in memory. It is counted again when it is next needed."""
         self._kept.pop(run, None)
 
     def last_number(self, run: str) -> int:
@@ -78,14 +83,14 @@ class History:
 
     def read(
         self, run: str, after: int, kinds: list[str] | None, most_bytes: int
-    ) -> tuple[list[Event], bool]:
+    ) -> tuple[list[HistoryEvent], bool]:
         """Events after a number, and whether there are more than fitted.
 
         A damaged one comes as a failure. A reader that would not see a failure gets an error.
         """
         choice = "" if kinds is None else f"AND kind IN ({', '.join('?' * len(kinds))})"
         sql = f"SELECT {EVENTS.columns} FROM events WHERE run = ? AND number > ? {choice}"
-        events: list[Event] = []
+        events: list[HistoryEvent] = []
         for row in self._database.query(f"{sql} ORDER BY number", run, after, *(kinds or ())):
             if most_bytes <= 0:
                 return events, True
@@ -105,20 +110,27 @@ class History:
         return by_kind[kind]
 
     def _mark_gap(self, run: str, kind: str, kept: _Kept) -> None:
+        """Write a line that says what is left out over the event that was set aside for it."""
         if kept.gap is not None and not kept.is_gap_marked:
             ((_, old),) = self._database.scan(EVENTS, run, kept.gap)
-            old = old or Event(kind, 0)
-            mark = Event(kind, old.round, _LEFT_OUT, AGGREGATOR, number=kept.gap, time=old.time)
+            mark: HistoryEvent = _CAPPED[kind](
+                round=old.round if old else 0,
+                text=_LEFT_OUT,
+                site=AGGREGATOR,
+                number=kept.gap,
+                time=old.time if old else 0.0,
+            )
             self._database.put(EVENTS, mark, run, kept.gap, kind)
             kept.is_gap_marked = True
 
 
-def _damaged(run: str, number: int, kinds: list[str] | None) -> Event:
+def _damaged(run: str, number: int, kinds: list[str] | None) -> FailureNoted:
     text = (
         f"Entry {number} of the history of run {run} is damaged, and is left out. The run's state "
         f"does not depend on it. `convoy logs {run}` shows the rest."
     )
-    if kinds is not None and "failure" not in kinds:
-        raise StorageError(text)
     failure = Failure(AGGREGATOR, "storage", None, 0, text)
-    return Event("failure", 0, "", AGGREGATOR, failure, number=number)
+    stand_in = FailureNoted(round=0, site=AGGREGATOR, failure=failure, number=number)
+    if kinds is not None and stand_in.kind not in kinds:
+        raise StorageError(text)
+    return stand_in

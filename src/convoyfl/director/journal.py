@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw
 
+from convoyfl.core.director.recollection import Recollection
 from convoyfl.core.director.state import RunState
-from convoyfl.core.past import Recollection
 from convoyfl.director import migration, records
 from convoyfl.director.history import History
 from convoyfl.director.records import (
@@ -37,12 +37,15 @@ class DamagedRun(RunState):
 
 
 def require_sound(state: RunState) -> RunState:
+    """Raises `StorageError` for a `DamagedRun`."""
     if isinstance(state, DamagedRun) and state.failure:
         raise StorageError(state.failure.error_traceback)
     return state
 
 
 class Journal(Database):
+    """The tables of `records.py`. A damaged run or source costs only that run."""
+
     ROLE = "Director"
     TABLES = records.ALL
 
@@ -68,10 +71,14 @@ class Journal(Database):
     def save_run(
         self, state: RunState, summary: RunInfo | None, recollection: Recollection
     ) -> None:
-        parts = Raw(encode(summary)), Raw(encode(state))
-        self.put(RUNS, SavedRun(state.owner, state.status, recollection, *parts), state.id)
+        """`summary` is for a run that has ended, so that listing it need not decode its state."""
+        saved = SavedRun(
+            state.owner, state.status, recollection, Raw(encode(summary)), Raw(encode(state))
+        )
+        self.put(RUNS, saved, state.id)
 
     def delete_run(self, state: RunState) -> None:
+        """Remove all of a run but what its sites need in order to settle it."""
         bases = {site: member.base for site, member in state.members.items()}
         with self.transaction():
             self.put(DELETIONS, Deletion(bases, self.recollection(state.id).past), state.id)
@@ -84,6 +91,7 @@ class Journal(Database):
         return self.get(DELETIONS, run) is not None
 
     def run(self, run: str) -> RunState | None:
+        """The run as last saved, a `DamagedRun`, or None if there is no such run."""
         for _, saved in self.scan(RUNS, run):
             return _read_state(saved.state) if saved else self._stand_in(run)
         return None
@@ -94,7 +102,10 @@ class Journal(Database):
         return Recollection((self.get(DELETIONS, run) or Deletion()).past)
 
     def settlement(self, run: str, site: str) -> Settlement | None:
-        """Only for a run that is known to be over. This journal may be older than any other."""
+        """What to tell a site of a run that has completed or was deleted, and else None.
+
+        An unknown run is not settled: this journal may be a copy from before it was submitted.
+        """
         state = self.run(run)
         if state and state.status == "completed":
             return Settlement(run, state.members[site].base if site in state.members else None)
@@ -124,6 +135,7 @@ class Journal(Database):
         }
 
     def experiment(self, run: str) -> Experiment:
+        """Raises `StorageError` unless it is the very one that the run was admitted with."""
         for _, experiment in self.scan(EXPERIMENTS, run):
             if experiment and self.tally_of(EXPERIMENTS, run) == self._admission(run).experiment:
                 return experiment

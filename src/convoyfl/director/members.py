@@ -40,6 +40,7 @@ class Home:
 
     @classmethod
     def create(cls, folder: Path, address: str) -> "Home":
+        """Make a certificate authority and a journal. A folder that is set up is refused."""
         host, _ = split_address(address)
         if host in ("0.0.0.0", "::"):
             raise ValueError(f"--address is what sites will dial, so give a name and not {host}.")
@@ -71,13 +72,15 @@ class Home:
         return cls(folder, address, authority)
 
     def server_credentials(self) -> Credentials:
-        """Made anew at each start and halfway through each life, and never written down."""
-        key, host = certificates.new_key(), split_address(self.address)[0]
+        """A new key and certificate for the Director itself. They are never written to disk."""
+        key = certificates.new_key()
+        host, _ = split_address(self.address)
         request = certificates.signing_request(key)
         certificate = self.authority.issue(request, "director", "director", host=host)
         return Credentials(self.authority.certificate, key, certificate)
 
     def invite(self, name: str, role: str, out: Path, hours: float = INVITATION_HOURS) -> None:
+        """Write a file with which `name` can enrol, once, within `hours`."""
         check_name(name)
         if not 0 < hours <= 24 * 365:
             raise ValueError(f"An invitation lasts from a moment to a year, not {hours} hours.")
@@ -100,6 +103,7 @@ class Home:
 
 
 def revoke(folder: Path, name: str) -> None:
+    """Shut a member out, and void its invitations. A running Director ends its calls at once."""
     with closing(open_journal(folder)) as journal, journal.transaction():
         member = journal.get(MEMBERS, name)
         invitations = _invitations_of(journal, name)
@@ -121,12 +125,14 @@ def _invitations_of(journal: Journal, name: str) -> dict[str, Invited]:
 
 def open_journal(folder: Path) -> Journal:
     if not (folder / "journal.sqlite").exists():
-        Home.open(folder)
+        Home.open(folder)  # raises the error that says how to set a folder up
     return Journal(folder)
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Who a call is from. `subject` is its certificate's, and None over plaintext."""
+
     name: str
     role: str
     subject: Subject | None
@@ -134,8 +140,11 @@ class Caller:
 
 
 class Register:
-    """Decides who a call is from. With no `home`, certificates are from the operator's own CA,
-    or absent: they then name no role, and a name keeps the role in which it first calls."""
+    """Decides who a call is from, and whether they may make it.
+
+    With no `home`, certificates are from the operator's own authority, or absent. They then name no
+    role, and a name keeps the role in which it first calls.
+    """
 
     def __init__(self, journal: Journal, home: Home | None, users: list[str] | None) -> None:
         self.home = home
@@ -153,6 +162,7 @@ class Register:
     def identify(
         self, subject: Subject | None, claimed: str, roles: tuple[str, ...], version: str
     ) -> Caller:
+        """Raises PermissionError unless the caller is a member in one of `roles`."""
         if self.home and subject:
             caller = Caller(subject.name, subject.role, subject, version)
         else:
@@ -188,6 +198,7 @@ class Register:
             raise PermissionError(f"{caller.name} is not in the Director's `users` setting.")
 
     def enrol(self, caller: Caller, request: bytes) -> bytes:
+        """Use up the caller's invitation, and return a certificate for the key in `request`."""
         assert self.home and caller.subject
         with self._journal.transaction():
             invited = self._journal.get(INVITATIONS, caller.subject.key)
@@ -216,15 +227,18 @@ class Register:
     def _first_come(
         self, subject: Subject | None, claimed: str, roles: tuple[str, ...], version: str
     ) -> Caller:
+        """Identify a caller that we did not invite, and enrol it if its name is new."""
         name = claimed
         if subject:
-            held = (subject.name, *subject.other_names)
+            # A certificate for "host.example.org" also stands for the name "host".
+            full_names = (subject.name, *subject.other_names)
+            held = {*full_names, *(each.partition(".")[0] for each in full_names)}
             name = claimed or subject.name
-            if name not in (*held, *(each.partition(".")[0] for each in held)):
+            if name not in held:
                 raise PermissionError(
                     f"The certificate is for {subject.name!r}, not {claimed!r}. Use that name."
                 )
-            others = (self._members.get(n) for each in held for n in (each, each.partition(".")[0]))
+            others = map(self._members.get, held)
             if "envoy" not in roles and any(each and each.role == "envoy" for each in others):
                 raise PermissionError(f"The certificate of {subject.name} belongs to a site.")
         if name not in self._members:

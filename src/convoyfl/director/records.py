@@ -1,20 +1,26 @@
 """The tables of the Director's journal."""
 
+from typing import cast
+
 from msgspec import Raw, Struct
 
-from convoyfl.core.past import Recollection
+from convoyfl.core.director.recollection import Recollection
 from convoyfl.node.journal.tables import Table
+from convoyfl.protocol.events import HistoryEvent
 from convoyfl.protocol.messages import Experiment, Moment, Status, TaskId
-from convoyfl.protocol.reports import Event
 
 
 class Membership(Struct):
+    """A site or a user that has enrolled."""
+
     role: str
     key: str | None  # None under the operator's own certificate authority
     revoked: bool = False
 
 
 class Invited(Struct):
+    """An invitation. It is kept after its use, so that nobody can use it again."""
+
     name: str
     role: str
     used_by: str | None = None  # the key that it enrolled
@@ -32,7 +38,7 @@ class Admission(Struct):
 
 
 class SavedRun(Struct):
-    """The large parts are decoded only when they are needed."""
+    """A run as it was last saved. The large parts are decoded only when they are needed."""
 
     owner: str
     status: Status
@@ -55,6 +61,12 @@ DELETIONS = Table("deletions", ("run",), Deletion)
 RUNS = Table("runs", ("id",), SavedRun, is_vital=False)
 EXPERIMENTS = Table("experiments", ("run",), Experiment, is_vital=False, is_tallied=False)
 # With the kind in its key, a search for one kind reads no other rows.
-EVENTS = Table("events", ("run", "number", "kind"), Event, is_vital=False, is_tallied=False)
+EVENTS = Table(
+    "events",
+    ("run", "number", "kind"),
+    cast("type[HistoryEvent]", HistoryEvent),
+    is_vital=False,
+    is_tallied=False,
+)
 
 ALL = (MEMBERS, INVITATIONS, ADMISSIONS, DELETIONS, RUNS, EXPERIMENTS, EVENTS)

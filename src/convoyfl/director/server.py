@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import grpc
 from grpc import aio
 
+from convoyfl.director.event_log import EventLog
 from convoyfl.director.exchange import Exchange
 from convoyfl.director.files import RunFiles
 from convoyfl.director.hub import Hub
@@ -42,6 +43,8 @@ _read_certificate = functools.lru_cache(4096)(certificates.read)
 
 @dataclass(frozen=True)
 class DirectorPlan:
+    """All that a Director is started with."""
+
     folder: Path
     work_root: Path
     listen: str
@@ -55,9 +58,12 @@ async def serve(plan: DirectorPlan, on_ready: Callable[[], None]) -> None:
     with locked(plan.folder, "Director"), closing(Journal(plan.folder, is_node=True)) as journal:
         leftovers.sweep(plan.folder / "workers")
         hub = Hub(journal, RunFiles(plan.folder, plan.work_root), plan.settings, plan.private)
+        event_log = EventLog()
+        hub.recorder.observers.append(event_log.add)
         home = plan.trust if isinstance(plan.trust, Home) else None
         register = Register(journal, home, plan.settings.users)
-        gate, listening = Gate(hub, register), asyncio.Event()
+        gate = Gate(hub, register)
+        listening = asyncio.Event()
         server = aio.server(handlers=[gate.handlers()], options=calls.SERVER_OPTIONS)
         _listen(server, plan)
         try:
@@ -73,20 +79,23 @@ async def serve(plan: DirectorPlan, on_ready: Callable[[], None]) -> None:
                 await together(hub.keep_time(), journal.keep_scrubbing())
         finally:
             await server.stop(None)
+            event_log.flush()
             await hub.close()
 
 
 def _monitored(
     plan: DirectorPlan, hub: Hub, register: Register, listening: asyncio.Event
 ) -> AbstractContextManager[None]:
+    """Serves metrics and probes while the block lasts, if the settings give a port."""
     if plan.settings.monitoring_port is None:
         return nullcontext()
+    # Imported here, so that a Director without the port does not load the library.
     from convoyfl.director.metrics import DirectorMetrics
     from convoyfl.node.monitoring.metrics import node_registry
     from convoyfl.node.monitoring.port import operators_port
 
     registry = node_registry("director", plan.folder)
-    hub.ledger.observer = DirectorMetrics(hub, register, registry).observe
+    hub.recorder.observers.append(DirectorMetrics(hub, register, registry).observe)
     return operators_port(
         plan.settings.monitoring_host,
         plan.settings.monitoring_port,
@@ -109,19 +118,23 @@ def _listen(server: aio.Server, plan: DirectorPlan) -> None:
 
 
 def _is_due(own: Credentials) -> bool:
-    """Also if it was made while the clock was ahead, and so would last far too long."""
+    """Whether to renew the Director's own certificate.
+
+    That is also so if it was made while the clock was ahead, as it would last far too long.
+    """
     subject = _read_certificate(own.certificate)
     return not subject.renew_from - certificates.LIFETIME <= datetime.now(UTC) < subject.renew_from
 
 
 def _server_credentials(trust: Home | Credentials) -> grpc.ServerCredentials:
-    def configuration(own: Credentials) -> Any:
+    def configuration(own: Credentials) -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([(own.key, own.certificate)], own.root)
 
     current = trust.server_credentials() if isinstance(trust, Home) else trust
 
     @background.vital()  # gRPC would only print the error, and go on until the certificate expires
-    def renewed() -> Any:  # gRPC asks before each handshake
+    def renewed() -> Any:  # gRPC's stubs do not allow for None, though gRPC does
+        """gRPC asks before each handshake. None keeps the certificate that it has."""
         nonlocal current
         if isinstance(trust, Home) and _is_due(current):
             current = trust.server_credentials()
@@ -141,17 +154,18 @@ class Gate:
         self._users = UserCalls(hub, register, self._sites)
         self._live: set[Exchange] = set()
 
-    def handlers(self) -> Any:
-        methods: dict[str, Any] = {}
+    def handlers(self) -> grpc.GenericRpcHandler:
+        """Each call goes to the method of its name: here, or else among the sites' or users'."""
+        owners = (self, self._sites, self._users)
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
         for call in calls.ALL:
-            owner = next(
-                each for each in (self, self._sites, self._users) if hasattr(each, call.name)
-            )
+            owner = next(each for each in owners if hasattr(each, call.name))
             handle = functools.partial(self._handle, call, getattr(owner, call.name))
             methods[call.name] = grpc.stream_stream_rpc_method_handler(handle)
         return grpc.method_handlers_generic_handler(calls.SERVICE, methods)
 
     def members_changed(self) -> None:
+        """Read the members again, and end the calls of any who have been revoked."""
         self._register.reload()
         for exchange in list(self._live):
             try:
@@ -198,23 +212,29 @@ class Gate:
             # gRPC's client loses our reason if the call ends while it is writing its request.
             with suppress(TimeoutError):
                 await asyncio.wait_for(context.read(), 5)
-        code = next((code for kind, code in calls.ERRORS if isinstance(error, kind)), None)
-        if code is None or getattr(error, "errno", None):  # such as a disk's PermissionError
-            log.error(f"{call.name} failed.", exc_info=error)
-            code = grpc.StatusCode.FAILED_PRECONDITION
-            text = f"The Director failed in {call.name}. Its log has the cause."
-            if exchange and not background.is_stopping_for(error):
-                self._hub.site_call_failed(exchange.caller.name, text)
-            error = ConvoyError(text)
-        # The text travels in a header, percent-encoded, and gRPC drops those over 8 KiB.
+        code, text = self._explain(call, exchange, error)
         context.set_code(code)
-        context.set_details(bounded(str(error), 2000 if str(error).isascii() else 600))
+        # The text travels in a header, percent-encoded, and gRPC drops those over 8 KiB.
+        context.set_details(bounded(text, 2000 if text.isascii() else 600))
+
+    def _explain(
+        self, call: calls.Call, exchange: Exchange | None, error: Exception
+    ) -> tuple[grpc.StatusCode, str]:
+        """What the caller is told. An error that was not meant for it stays in the log."""
+        code = next((code for kind, code in calls.ERRORS if isinstance(error, kind)), None)
+        # With an errno it is the system's, such as a disk's PermissionError, and not a refusal.
+        if code is not None and not getattr(error, "errno", None):
+            return code, str(error)
+        log.error(f"{call.name} failed.", exc_info=error)
+        text = f"The Director failed in {call.name}. Its log has the cause."
+        if exchange and not background.is_stopping_for(error):
+            self._hub.site_call_failed(exchange.caller.name, text)
+        return grpc.StatusCode.FAILED_PRECONDITION, text
 
     def _identify(self, call: calls.Call, context: Any) -> Caller:
         metadata = dict(context.invocation_metadata())
-        protocol, version = (
-            metadata.get(f"convoy-{key}", "unknown")[:40] for key in ("protocol", "version")
-        )
+        protocol = metadata.get("convoy-protocol", "unknown")[:40]
+        version = metadata.get("convoy-version", "unknown")[:40]
         if protocol != str(PROTOCOL):
             raise ConvoyError(
                 f"This node speaks protocol {protocol} (convoyfl {version}), and the Director "

@@ -16,6 +16,7 @@ from convoyfl.disk.faults import damaged_state, set_aside_damaged
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
 from convoyfl.node import crashpoints
 from convoyfl.node.supervisor.output import OutputMeter
+from convoyfl.protocol.events import Notice, Printed
 from convoyfl.protocol.messages import (
     Assignment,
     Blob,
@@ -36,11 +37,15 @@ from convoyfl.transport.transfer import Corrupt, is_sound, read_chunks, together
 
 log = logging.getLogger("convoyfl")
 
-_DUPLICATE_WAIT = 3.0
+_DUPLICATE_WAIT = 3.0  # for a connected Envoy to show that it is alive
+_UNSENT_ORDERS = 100  # beyond these, a site that does not read its orders is not answered
+_NOTICES = 1000  # on one stream; further ones are metered as output
 
 
 @dataclass
 class Session:
+    """A site's `get_tasks` stream. A site has at most one, and a newer one replaces it."""
+
     exchange: Exchange
     instance: str
     orders: asyncio.Queue[Orders] = field(default_factory=asyncio.Queue)
@@ -48,6 +53,8 @@ class Session:
 
 
 class SiteCalls:
+    """Each public method serves the call of its name in `transport/calls.py`."""
+
     def __init__(self, hub: Hub) -> None:
         self.sessions: dict[str, Session] = {}
         self.versions: dict[str, str] = {}
@@ -60,7 +67,8 @@ class SiteCalls:
 
     async def get_tasks(self, exchange: Exchange) -> None:
         """Heartbeats come up this stream, and orders are pushed down it."""
-        site, hub = exchange.caller.name, self._hub
+        site = exchange.caller.name
+        hub = self._hub
         first: Heartbeat = await exchange.receive()
         await self._make_way(site, first.instance)
         session = self.sessions[site] = Session(exchange, first.instance)
@@ -78,7 +86,7 @@ class SiteCalls:
             while self.sessions.get(site) is session:
                 beat = await exchange.receive(timeout=None)
                 session.sign_of_life.set()
-                if self.sessions.get(site) is session and session.orders.qsize() < 100:
+                if self.sessions.get(site) is session and session.orders.qsize() < _UNSENT_ORDERS:
                     take(beat)
 
         async def speak() -> None:
@@ -126,9 +134,11 @@ class SiteCalls:
         return [each for run in ended if (each := self._hub.journal.settlement(run, site))]
 
     async def send_task_results(self, exchange: Exchange) -> None:
-        site, hub = exchange.caller.name, self._hub
+        """Results and output come up this stream. Nothing is acknowledged."""
+        site = exchange.caller.name
+        hub = self._hub
 
-        def show(text: str, kind: str = "output") -> None:
+        def show(text: str, kind: type[Notice | Printed] = Printed) -> None:
             if run := self._core.run_of(site):
                 hub.note(run.state, kind, text, site)
 
@@ -139,25 +149,27 @@ class SiteCalls:
             if isinstance(message, TaskResult):
                 await self._take_result(site, message)
             elif (run := self._core.run_of(site)) and run.state.id == message.run:
-                if message.kind == "notice" and (notices := notices + 1) < 1000:
-                    show(bounded(message.text, 2000), "notice")
+                if message.kind == "notice" and (notices := notices + 1) < _NOTICES:
+                    show(bounded(message.text, 2000), Notice)
                 else:
                     meter.feed(f"{message.text}\n".encode())
 
     async def _take_result(self, site: str, result: TaskResult) -> None:
-        hub, files = self._hub, files_of(result.state)
+        """Tell the core of a result, once the files that it names are safe on disk."""
+        hub = self._hub
+        files = files_of(result.state)
         if (result.state is None) == (result.failure is None):
             raise ValueError("A result holds either a state or a failure.")
-        folder = hub.files.blobs(result.task.run, site) if self._asked(site, result.task) else None
-        if folder and files and (task := self._task(site, result.task)):
+        if files and (task := self._task(site, result.task)):
+            folder = hub.files.blobs(result.task.run, site)
             if self._lacking(folder, files, task):
                 return  # the Envoy sends both again when it is next asked
             try:
                 await folder.sync([digest for digest, blob in files.items() if folder.has(blob)])
             except StorageError as error:
                 hub.storage_failed(result.task.run, error)
-        if folder and result.state and self._may_drop_older_results(site, result.task):
-            folder.sweep(files)
+        if result.state and self._may_drop_older_results(site, result.task):
+            hub.files.blobs(result.task.run, site).sweep(files)
         crashpoints.reach("director.before_result")
         self._core.result(site, result, hub.now())
         hub.act()
@@ -168,25 +180,22 @@ class SiteCalls:
         if run is None or run.state.assignment != assignment:
             raise PermissionError(f"{exchange.caller.name} is not invited to this run now.")
         try:
-            await exchange.send(self._hub.ledger.experiment(assignment.run))
+            await exchange.send(self._hub.recorder.experiment(assignment.run))
         except StorageError as error:
             self._hub.storage_failed(assignment.run, error)
             raise ConvoyError("The run has failed.") from None
 
     async def get_blobs(self, exchange: Exchange) -> None:
+        """Send files of the site's present task, each from the byte that it asks for."""
         site = exchange.caller.name
         fetch: Fetch = await exchange.receive()
-        blobs, folder = (
-            self._require_task(site, fetch.task).files(),
-            self._hub.files.blobs(fetch.task.run),
-        )
+        blobs = self._require_task(site, fetch.task).files()
+        folder = self._hub.files.blobs(fetch.task.run)
         if not all(digest in blobs for digest, _ in fetch.wanted):
             raise PermissionError("A site can fetch only what its task names.")
         try:
-            for digest, _ in fetch.wanted if fetch.suspect else ():
-                if not await is_sound(folder.path / digest, blobs[digest]):
-                    set_aside_damaged(folder.path / digest)
-                    raise StorageError(damaged_state(digest, "fails its checksum"))
+            if fetch.suspect:
+                await _require_sound(folder, [blobs[digest] for digest, _ in fetch.wanted])
             files = [(folder.path / digest, at, blobs[digest].size) for digest, at in fetch.wanted]
             async with self._lane(site, sum(end - at for _, at, end in files)) as lane:
                 async for data in read_chunks(files, fetch.chunk):
@@ -198,6 +207,7 @@ class SiteCalls:
             raise ConvoyError("The task is over.") from None
 
     async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
+        """Take the files of a result for the site's present task. The result itself follows."""
         site = exchange.caller.name
         task = self._require_task(site, offer.task)
         folder = self._hub.files.blobs(task.id.run, site)
@@ -214,7 +224,7 @@ class SiteCalls:
         self._uploads[site] = exchange
         try:
             async with self._lane(site, sum(blob.size for blob in blobs.values())) as lane:
-                self._require_task(site, task.id)
+                self._require_task(site, task.id)  # again, as the wait for a lane may be long
                 if self._may_drop_older_results(site, task.id):
                     folder.make_spares({blob.digest for blob in offer.blobs})
                 silence = self._core.lost_after(site)
@@ -230,15 +240,20 @@ class SiteCalls:
                 del self._uploads[site]
 
     def _may_drop_older_results(self, site: str, task: TaskId) -> bool:
-        """A task goes out only once the join that needed the site's last result is committed."""
+        """Whether the files of the site's earlier results are of no more use.
+
+        That is so once it has a new task, which went out only after their join was committed.
+        """
         run = self._core.run_of(site)
-        return run is not None and run.task_of(site) == task and not run.state.keep_steps
+        return run is not None and run.state.task_of(site) == task and not run.state.keep_steps
 
     def _lacking(self, folder: BlobFolder, blobs: dict[str, Blob], task: Task) -> dict[str, Blob]:
-        """What the site sends back unchanged is not sent at all."""
+        """Those that the site must upload. What it hands back unchanged, we have already."""
         sent = files_of(task.state)
         return {
-            d: blob for d, blob in blobs.items() if sent.get(d) != blob and not folder.has(blob)
+            digest: blob
+            for digest, blob in blobs.items()
+            if sent.get(digest) != blob and not folder.has(blob)
         }
 
     def _lane(self, site: str, size: int) -> AbstractAsyncContextManager[Lane]:
@@ -250,15 +265,22 @@ class SiteCalls:
         self._hub.act()
 
     def _asked(self, site: str, task: TaskId) -> bool:
-        run = self._core.run_of(site)
-        return run is not None and run.task_of(site) == task
+        return self._core.task_of(site) == task
 
     def _task(self, site: str, task: TaskId | None) -> Task | None:
         run = self._core.run_of(site)
-        return run.task(site) if run and task and self._asked(site, task) else None
+        return run.state.task_details(site) if run and task and self._asked(site, task) else None
 
     def _require_task(self, site: str, wanted: TaskId | None) -> Task:
         task = self._task(site, wanted)
         if task is None:
             raise PermissionError(f"This is not the present task of {site}.")
         return task
+
+
+async def _require_sound(folder: BlobFolder, blobs: list[Blob]) -> None:
+    for blob in blobs:
+        path = folder.path / blob.digest
+        if not await is_sound(path, blob):
+            set_aside_damaged(path)
+            raise StorageError(damaged_state(blob.digest, "fails its checksum"))

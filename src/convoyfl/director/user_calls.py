@@ -17,6 +17,7 @@ from convoyfl.director.site_calls import SiteCalls
 from convoyfl.disk.files import files_under
 from convoyfl.errors import AGGREGATOR, StorageError, UnknownRun
 from convoyfl.node import crashpoints
+from convoyfl.protocol.events import Resumed, StepKept, kinds_of
 from convoyfl.protocol.messages import (
     ENDED,
     Empty,
@@ -39,11 +40,18 @@ from convoyfl.protocol.reports import (
 from convoyfl.text import bounded, check_name, listing, nearest, nearest_run
 from convoyfl.transport.transfer import CHUNK, read_chunks
 
-_PROGRESS_EVERY = 1.0  # at the least, so that users can tell a quiet run from a dead link
-_PROGRESS_GAP = 0.1  # at the most, so that watching does not slow quick rounds
+_LONGEST_SILENCE = 1.0  # to a watcher, so that it can tell a quiet run from a dead link
+_SHORTEST_SILENCE = 0.1  # so that watching does not slow quick rounds
+_RUNS_PER_PAGE = 500
 
 
 class UserCalls:
+    """Each public method serves the call of its name in `transport/calls.py`.
+
+    A user may send a request again after losing the reply, so doing one twice is harmless. Other
+    calls run during each `await`, so what was checked before one is checked again after it.
+    """
+
     def __init__(self, hub: Hub, register: Register, sites: SiteCalls) -> None:
         self._hub = hub
         self._core = hub.core
@@ -51,6 +59,7 @@ class UserCalls:
         self._sites = sites
 
     async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
+        """Take the files of a submission or a resume, which follows in a call of its own."""
         self._hub.files.drop_abandoned_uploads()
         folder = self._hub.files.uploads(exchange.caller.name, offer.run)
         blobs = {blob.digest: blob for blob in offer.blobs}
@@ -64,59 +73,68 @@ class UserCalls:
 
     async def _submit(self, owner: str, submission: Submission) -> None:
         hub = self._hub
-        run, blobs = submission.run, files_of(submission.state, submission.seed)
-        if hub.state_of(run) is None:  # else this is a repetition after a lost reply
-            if hub.journal.was_deleted(run):
-                raise ValueError(f"Run {run} has been deleted. Submit the flow as a new run.")
-            self._check(submission.experiment)
-            uploads = await hub.files.adopt_uploads(owner, run, blobs)
-            if hub.state_of(run) is None:
-                hub.files.move_in(uploads, run, blobs)
-                source = submission.experiment.bundle.source_hash
-                hub.journal.audit(owner, "submitted", f"run {run}, source {source}")
-                hub.ledger.add(run, submission.experiment)
-                self._core.submit(submission, owner, time.time(), hub.now())
-                self._act_durably()
-                crashpoints.reach("director.after_submit")
+        run = submission.run
+        if hub.state_of(run):
+            return  # a repetition, after a lost reply
+        if hub.journal.was_deleted(run):
+            raise ValueError(f"Run {run} has been deleted. Submit the flow as a new run.")
+        self._check(submission.experiment)
+        blobs = files_of(submission.state, submission.seed)
+        uploads = await hub.files.adopt_uploads(owner, run, blobs)
+        if hub.state_of(run):
+            return  # a repetition has overtaken this call
+        hub.files.move_in(uploads, run, blobs)
+        source = submission.experiment.bundle.source_hash
+        hub.journal.audit(owner, "submitted", f"run {run}, source {source}")
+        hub.recorder.admit(run, submission.experiment)
+        self._core.submit(submission, owner, time.time(), hub.now())
+        self._act_durably()
+        crashpoints.reach("director.after_submit")
 
     async def resume(self, exchange: Exchange) -> None:
         request: Resumption = await exchange.receive()
         with self._hub.files.dropping_if_refused(exchange.caller.name, request.run):
             await self._resume(exchange.caller, request)
-        await exchange.send(self._hub.ledger.events(request.run, 0, ["resumed"])[0][-1])
+        # The event's number tells the user's process from where to show the history.
+        resumes, _ = self._hub.recorder.events(request.run, 0, kinds_of(Resumed))
+        await exchange.send(resumes[-1])
 
     async def _resume(self, caller: Caller, request: Resumption) -> None:
         hub = self._hub
-        run, blobs = request.run, files_of(request.update)
-        if require_sound(self._own_run(caller, run)).token != request.token:
-            if request.experiment:
-                self._check(request.experiment)
-            uploads = await hub.files.adopt_uploads(caller.name, run, blobs)
-            await self._quiet(run)
-            state = require_sound(self._own_run(caller, run))
-            if state.token != request.token:
-                if caller.name != state.owner and (request.experiment or request.update):
-                    # Sites decide by the owner's name whose code they run.
-                    raise PermissionError(f"Only {state.owner} may change what run {run} does.")
-                if request.seeded:
-                    _require_seeded(request.seeded, hub.ledger.experiment(run))
-                source = (request.experiment or hub.ledger.experiment(run)).bundle.source_hash
-                if state.status in ("failed", "stopped"):  # else the core refuses
-                    hub.files.move_in(uploads, run, blobs)
-                    hub.journal.audit(caller.name, "resumed", f"run {run}, source {source}")
-                self._core.resume(state, request, source, hub.now())
-                hub.ledger.add(run, request.experiment)
-                self._act_durably()
+        run = request.run
+        if require_sound(self._own_run(caller, run)).token == request.token:
+            return  # a repetition, after a lost reply
+        if request.experiment:
+            self._check(request.experiment)
+        blobs = files_of(request.update)
+        uploads = await hub.files.adopt_uploads(caller.name, run, blobs)
+        await self._wait_until_tidy(run)
+        state = require_sound(self._own_run(caller, run))
+        if state.token == request.token:
+            return  # a repetition has overtaken this call
+        if caller.name != state.owner and (request.experiment or request.update):
+            # Sites decide by the owner's name whose code they run.
+            raise PermissionError(f"Only {state.owner} may change what run {run} does.")
+        if request.seeded:
+            _require_seeded(request.seeded, hub.recorder.experiment(run))
+        source = (request.experiment or hub.recorder.experiment(run)).bundle.source_hash
+        if state.status in ("failed", "stopped"):  # else the core refuses
+            hub.files.move_in(uploads, run, blobs)
+            hub.journal.audit(caller.name, "resumed", f"run {run}, source {source}")
+        self._core.resume(state, request, source, hub.now())
+        hub.recorder.admit(run, request.experiment)
+        self._act_durably()
 
     async def stop(self, exchange: Exchange) -> None:
-        hub, caller = self._hub, exchange.caller
+        hub = self._hub
+        caller = exchange.caller
         state = self._own_run(caller, (await exchange.receive()).run)
         if state.status not in ENDED:
             self._core.stop(state.id, caller.name, hub.now())
             self._act_durably()
             with suppress(StorageError):  # a full disk must not keep a run from being stopped
                 hub.journal.audit(caller.name, "stopped", f"run {state.id}")
-        await self._quiet(state.id)
+        await self._wait_until_tidy(state.id)
         await exchange.send(hub.describe(state))
 
     async def skip(self, exchange: Exchange) -> None:
@@ -132,14 +150,15 @@ class UserCalls:
         await exchange.send(self._hub.describe(state))
 
     async def delete(self, exchange: Exchange) -> None:
-        hub, run = self._hub, (await exchange.receive()).run
+        hub = self._hub
+        run = (await exchange.receive()).run
         self._own_run(exchange.caller, run)
-        await self._quiet(run)
+        await self._wait_until_tidy(run)
         state = self._own_run(exchange.caller, run)
         if state.status not in ENDED:
             raise ValueError(f"Run {run} is {state.status}. Stop it first: convoy stop {run}")
         hub.journal.spend_reserve()  # deleting is how a full disk gets its room back
-        hub.ledger.delete(state)
+        hub.recorder.delete(state)
         hub.files.delete(run)
         self._core.deleted(state)
         hub.act()
@@ -151,10 +170,11 @@ class UserCalls:
         await exchange.send(self._progress(exchange.caller, await exchange.receive()))
 
     async def watch_run(self, exchange: Exchange) -> None:
+        """Send the run's progress again and again, with each event once, until it has ended."""
         query: RunQuery = await exchange.receive()
         while True:
             progress = self._progress(exchange.caller, query)
-            seen = self._hub.ledger.commits
+            seen = self._hub.recorder.commits
             await exchange.send(progress)
             if progress.events:
                 query = msgspec.structs.replace(query, after=progress.events[-1].number)
@@ -163,32 +183,40 @@ class UserCalls:
             if progress.run.status in ENDED:
                 return
             if self._core.find(query.run):
-                await self._hub.ledger.changed(query.run, _PROGRESS_GAP, only_end=True)
-            if self._hub.ledger.commits == seen:
-                await self._hub.ledger.changed(query.run, _PROGRESS_EVERY)
+                await self._hub.recorder.changed(query.run, _SHORTEST_SILENCE, only_end=True)
+            if self._hub.recorder.commits == seen:
+                await self._hub.recorder.changed(query.run, _LONGEST_SILENCE)
 
     async def get_flow_state(self, exchange: Exchange) -> None:
         """The last known state, or with `after` the state that an event of kind "step" names."""
         hub = self._hub
         query: RunQuery = await exchange.receive()
         state = require_sound(self._own_run(exchange.caller, query.run))
-        packed, folders = state.checkpoint, [hub.files.blobs(state.id)]
+        packed = state.checkpoint
+        folder = aggregators = hub.files.blobs(state.id)
         if query.after:
-            steps = hub.ledger.events(state.id, query.after - 1, ["step"])[0]
-            if not steps or steps[0].number != query.after:
-                raise ValueError(f"Run {state.id} has kept no such step.")
-            packed = msgspec.msgpack.decode(steps[0].data["state"], type=Packed)
-            if steps[0].site != AGGREGATOR:
-                folders.insert(0, hub.files.blobs(state.id, steps[0].site))
-        bundle, blobs = hub.ledger.bundle_names(state.id), files_of(packed)
-        header = FlowState(hub.describe(state), packed, *bundle, state.left_out)
+            origin, packed = self._kept_step(state.id, query.after)
+            if origin != AGGREGATOR:
+                folder = hub.files.blobs(state.id, origin)
+        main, modules = hub.recorder.bundle_names(state.id)
+        header = FlowState(hub.describe(state), packed, main, modules, state.left_out)
+        # What a site handed back unchanged lies only in the aggregator's folder.
         files = [
-            (next((f for f in folders if f.has(blob)), folders[-1]).path / digest, blob.size)
-            for digest, blob in blobs.items()
+            ((folder if folder.has(blob) else aggregators).path / digest, blob.size)
+            for digest, blob in files_of(packed).items()
         ]
         await self._send_files(exchange, header, state.id, files)
 
+    def _kept_step(self, run: str, number: int) -> tuple[str | None, Packed]:
+        """Where the step with this event's number ran, and the state that it handed on."""
+        steps, _ = self._hub.recorder.events(run, number - 1, kinds_of(StepKept))
+        step = steps[0] if steps else None
+        if not isinstance(step, StepKept) or step.number != number or step.state is None:
+            raise ValueError(f"Run {run} has kept no such step.")
+        return step.site, step.state.packed()
+
     async def get_results(self, exchange: Exchange) -> None:
+        """The aggregator's changed private attributes and, after the end, the files it wrote."""
         hub = self._hub
         state = require_sound(self._own_run(exchange.caller, (await exchange.receive()).run))
         own = state.own if state.own and state.own.changed else None
@@ -197,48 +225,46 @@ class UserCalls:
         written = await asyncio.to_thread(files_under, work) if state.status in ENDED else []
         files = [(hub.files.blobs(state.id).path / d, blob.size) for d, blob in blobs.items()]
         files += [(work / name, size) for name, size in written]
-        header = OwnResults(hub.ledger.experiment(state.id).bundle, own, written)
+        header = OwnResults(hub.recorder.experiment(state.id).bundle, own, written)
         await self._send_files(exchange, header, state.id, files)
 
     async def list_runs(self, exchange: Exchange) -> None:
         """In pages, ending with an empty one."""
         await exchange.receive()
-        hub, caller = self._hub, exchange.caller
+        hub = self._hub
+        caller = exchange.caller
         hub.commit()
-        runs = [
-            summary
-            if summary and run not in hub.ledger.unsaved
-            else hub.describe(self._own_run(caller, run))
-            for run, summary in hub.journal.summaries(
-                None if caller.role == "admin" else caller.name
-            ).items()
-        ]
-        for start in range(0, len(runs) + 500, 500):
-            await exchange.send(runs[start : start + 500])
+        runs = []
+        for run, summary in hub.journal.summaries(_only_owner(caller)).items():
+            if summary and run not in hub.recorder.unsaved:
+                runs.append(summary)
+            else:
+                runs.append(hub.describe(self._own_run(caller, run)))
+        for start in range(0, len(runs), _RUNS_PER_PAGE):
+            await exchange.send(runs[start : start + _RUNS_PER_PAGE])
+        await exchange.send([])
 
     async def get_federation(self, exchange: Exchange) -> None:
         await exchange.receive()
         hub = self._hub
-        running = hub.supervisors or any(
-            r.state.status == "running" for r in self._core.active.values()
-        )
+        statuses = [run.state.status for run in self._core.active.values()]
+        running = hub.aggregators.is_busy or "running" in statuses
         envoys = [self._envoy(site, exchange.caller) for site in self._register.sites()]
         await exchange.send(FederationInfo("running" if running else "waiting", envoys))
 
     def _envoy(self, site: str, caller: Caller) -> EnvoyInfo:
-        link, run = self._core.links.get(site), self._core.run_of(site)
-        if link is None or not link.ever_heard:
-            return EnvoyInfo(site, "offline", None, "", None)
-        working = link.busy or (run is not None and run.task_of(site) is not None)
-        visible = run and (caller.role == "admin" or run.state.owner == caller.name)
-        offline = link.lost or not link.connected
+        presence = self._core.presence.get(site)
+        if presence is None or not presence.ever_heard:
+            return EnvoyInfo(site, "offline", last_heard=None, version="", run=None, load=None)
+        run = self._core.run_of(site)
+        is_working = presence.busy or self._core.task_of(site) is not None
         return EnvoyInfo(
             site,
-            "offline" if offline else "running" if working else "waiting",
-            self._hub.now() - link.heard,
-            self._sites.versions.get(site, ""),
-            run.state.id if run and visible else None,
-            None if offline else self._sites.loads.get(site),
+            ("running" if is_working else "waiting") if presence.is_up else "offline",
+            last_heard=self._hub.now() - presence.heard,
+            version=self._sites.versions.get(site, ""),
+            run=run.state.id if run and _may_see(caller, run.state) else None,
+            load=self._sites.loads.get(site) if presence.is_up else None,
         )
 
     async def _send_files(
@@ -254,25 +280,27 @@ class UserCalls:
 
     def _progress(self, caller: Caller, query: RunQuery) -> Progress:
         state = self._own_run(caller, query.run)
-        kinds = query.kinds and query.kinds[:50]
-        events, more = (
-            ([], False) if kinds == [] else self._hub.ledger.events(state.id, query.after, kinds)
-        )
+        if query.kinds == []:
+            return Progress(self._hub.describe(state), [], more=False)
+        kinds = query.kinds and query.kinds[:50]  # each becomes a parameter of an SQL query
+        events, more = self._hub.recorder.events(state.id, query.after, kinds)
         return Progress(self._hub.describe(state), events, more)
 
     def _own_run(self, caller: Caller, run: str) -> RunState:
+        """Raises unless the run exists, and the caller owns it or is an administrator."""
         self._hub.commit()  # users are shown only what a crash cannot take back
         state = self._hub.state_of(run)
         if state is None:
-            known = self._hub.journal.run_ids(None if caller.role == "admin" else caller.name)
+            known = self._hub.journal.run_ids(_only_owner(caller))
             run = bounded(run, 200)
             hint = nearest_run(run, known) or " `convoy runs` lists them."
             raise UnknownRun(f"There is no run {run!r}.{hint}")
-        if caller.role != "admin" and state.owner != caller.name:
+        if not _may_see(caller, state):
             raise PermissionError(f"Run {run} belongs to another user.")
         return state
 
     def _check(self, experiment: Experiment) -> None:
+        """Raises ValueError for an experiment that could never run here."""
         if len(encode(experiment.bundle)) > limits.SOURCE_BYTES:
             raise ValueError("The flow's source is over the limit of 16 MiB.")
         if len(set(experiment.sites)) != len(experiment.sites):
@@ -291,14 +319,26 @@ class UserCalls:
         self._hub.act()
         self._hub.commit()
 
-    async def _quiet(self, run: str) -> None:
+    async def _wait_until_tidy(self, run: str) -> None:
         """Wait until an ended run's Aggregator is gone and its folder is tidy."""
-        if not self._core.find(run) and (turns := self._hub.supervisors.get(run)):
-            await turns.wait()
+        if not self._core.find(run):
+            await self._hub.aggregators.wait_until_gone(run)
+
+
+def _only_owner(caller: Caller) -> str | None:
+    """Whose runs the caller may see, or None for everybody's."""
+    return None if caller.role == "admin" else caller.name
+
+
+def _may_see(caller: Caller, state: RunState) -> bool:
+    return _only_owner(caller) in (None, state.owner)
 
 
 def _require_seeded(names: list[str], stored: Experiment) -> None:
-    """A site step would go without the value, or silently use its class's default."""
+    """Refuse a resume whose site steps name an underscore attribute that the sites never got.
+
+    Such a step would go without the value, or silently use its class's default.
+    """
     if stored.underscored is not None and (new := sorted(set(names) - set(stored.underscored))):
         raise ValueError(
             f"A site step now names {listing(new)}, but sites get underscore attributes only when "

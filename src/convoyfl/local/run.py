@@ -1,4 +1,12 @@
-"""A run in the user's own process."""
+"""A run in the user's own process.
+
+It runs the steps one after another, in the caller's thread or, in the background, in a thread of
+its own. Its status goes from "running" to the first end that is reached, and never changes again:
+
+    a step names no next one             completed
+    a step raises, or is refused         failed
+    `stop`, or KeyboardInterrupt         stopped
+"""
 
 import ctypes
 import itertools
@@ -10,6 +18,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
+from msgspec.structs import replace
+
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
 from convoyfl.errors import AGGREGATOR, ExperimentStopped, Failure, Kind
@@ -20,13 +30,21 @@ from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
 from convoyfl.flow.spec import FLSpec, blank, is_latest_run
 from convoyfl.local.sites import Report, Sites, enforce
 from convoyfl.local.snapshots import Snapshot, Snapshots
+from convoyfl.protocol import events
+from convoyfl.protocol.events import Event
 from convoyfl.protocol.jobs import Cursor
 from convoyfl.protocol.messages import ENDED, Metric, Status, TypeRule
-from convoyfl.protocol.reports import Event, RunInfo, metrics_data
+from convoyfl.protocol.reports import RunInfo
+
+_ENDINGS = {
+    "completed": events.RunCompleted,
+    "failed": events.RunFailed,
+    "stopped": events.RunStopped,
+}
 
 
 class _Stop(BaseException):
-    pass
+    """Raised in the run's thread by `stop`. A step's `except Exception` does not catch it."""
 
 
 class LocalRun(Run):
@@ -47,7 +65,7 @@ class LocalRun(Run):
         self._aggregator = aggregator
         self._make_sites = make_sites
         self._guard = Guard([type_rule], type(flow).__module__)
-        self._leak_guard = Guard([], type(flow).__module__)
+        self._leak_guard = Guard([], type(flow).__module__)  # looks only for private attributes
         self._blocking = blocking
         self._keeps_steps = flow.checkpoint
         self._submitted = time.time()
@@ -56,22 +74,28 @@ class LocalRun(Run):
         self._step: str | None = None
         self._sites: Sites | None = None
         self._error: BaseException | None = None
+        self._failure: Failure | None = None
         self._events: list[Event] = []
-        self._steps: dict[int, Snapshot] = {}
-        # Entered directly: `stop` could interrupt a Condition's `__enter__` with the lock held.
+        self._steps: dict[int, Snapshot] = {}  # by the number of the step's event
+        # Blocks take the lock itself, and not the condition. A condition's `__enter__` is Python
+        # code, so `_Stop` could be raised in it after the lock is taken, and nothing would free it.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._thread = threading.current_thread()
-        self._applied = blocking
-        self._snapshots = (
-            Snapshots(type(flow).__module__) if flow.checkpoint or not blocking else None
-        )
-        self._last = self._snapshots.take(vars(flow)) if self._snapshots and not blocking else None
+        self._applied = blocking  # whether the user's flow object has the run's state
+        self._snapshots: Snapshots | None = None
+        self._last: Snapshot | None = None  # a background run's last known state
+        if flow.checkpoint or not blocking:
+            self._snapshots = Snapshots(type(flow).__module__)
+            if not blocking:
+                self._last = self._snapshots.take(vars(flow))
 
     def start(self) -> None:
+        """Begin the run. A blocking run then behaves as `wait` does."""
         if self._last is None:
             self._execute(self._flow)
-            self._attributes = dict(self._attributes)  # the flow's next run is not this one's
+            # Copied, or the flow's next run would change what `state()` gives for this one.
+            self._attributes = dict(self._attributes)
             self.wait()
         else:
             copy = blank(type(self._flow), self._runtime, self._last.load())
@@ -79,10 +103,16 @@ class LocalRun(Run):
             self._thread.start()
 
     def info(self) -> RunInfo:
-        failure = next((event.failure for event in self._events[-2:] if event.failure), None)
-        name, sites = type(self._flow).__name__, self._runtime.collaborators
         return RunInfo(
-            self.id, name, "", self._status, 1, self._joined, sites, self._submitted, failure
+            id=self.id,
+            flow=type(self._flow).__name__,
+            owner="",
+            status=self._status,
+            generation=1,
+            round=self._joined,
+            sites=self._runtime.collaborators,
+            submitted=self._submitted,
+            failure=self._failure,
         )
 
     def _history(self, kinds: list[str] | None) -> list[Event]:
@@ -110,8 +140,8 @@ class LocalRun(Run):
             if running:
                 self._end("stopped")
                 # Takes effect at the thread's next Python instruction. A thread cannot be killed.
-                ident, stop = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Stop)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, stop)
+                thread = ctypes.c_ulong(self._thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Stop))
         if running and not self._blocking:
             self._thread.join(1)
         if running or is_latest_run(self._flow, self):
@@ -136,22 +166,24 @@ class LocalRun(Run):
         return self._steps[event.number].load()
 
     def _apply(self) -> None:
+        """Put the run's state in the user's flow. Once only, so as not to undo their changes."""
         with self._lock:
             if not self._applied:
-                state, self._applied = self.state(), True
+                state = self.state()
+                self._applied = True
                 vars(self._flow).clear()
                 vars(self._flow).update(state)
 
     def _execute(self, flow: FLSpec) -> None:
+        # Two blocks, since `_Stop` may also arrive while a failure is being recorded.
         try:
             try:
-                self._record("started")
+                self._record(events.Started(round=0))
                 self._sites = self._make_sites()
                 with closing(self._sites) as sites:
                     sites.start()
-                    self._run_steps(
-                        AggregatorSide(flow, self._aggregator.load_private_attributes()), sites
-                    )
+                    private = self._aggregator.load_private_attributes()
+                    self._run_steps(AggregatorSide(flow, private), sites)
                 self._end("completed")
             except _Stop:
                 raise
@@ -166,17 +198,19 @@ class LocalRun(Run):
         while step and self._status not in ENDED:
             self._step = step
             items = (
-                blank(type(side.flow), self._runtime, r.attributes | {"input": r.site})
-                for r in reports
+                blank(type(side.flow), self._runtime, each.attributes | {"input": each.site})
+                for each in reports
             )
             with recording(self._keeps_steps) as output:
                 cursor, names = side.step(step, Inputs(items) if reports else None)
             enforce(self._leak_guard, side.private, side.public())
             if reports:
                 self._joined += 1
-                self._record("round_joined", reported={r.site: () for r in reports}, absent={})
+                attendance = events.Attendance({each.site: None for each in reports}, absent={})
+                self._record(events.RoundJoined(attendance, round=self._joined))
             self._record_step(AGGREGATOR, step, vars(side.flow), side.take_metrics(), output())
-            step, reports = cursor.step, []
+            step = cursor.step
+            reports = []
             if names:
                 reports = self._fan_out(side, sites, cursor, names)
                 step = agreed_join({each.site: each.join for each in reports})
@@ -196,9 +230,9 @@ class LocalRun(Run):
     def _record_step(
         self, origin: str, step: str, attributes: dict[str, Any], metrics: list[Metric], output: str
     ) -> None:
-        round_ = self._joined + (origin != AGGREGATOR)
+        round_ = self._round_of(origin)
         if metrics:
-            self._record("metrics", "", origin, round_, **metrics_data(metrics))
+            self._record(events.MetricsLogged(events.Logged.of(metrics), round=round_, site=origin))
         is_last_known = origin == AGGREGATOR and not self._blocking
         if self._snapshots is None or not (is_last_known or self._keeps_steps):
             return
@@ -212,8 +246,14 @@ class LocalRun(Run):
                 self._snapshots.keep_only(snapshot)
                 return
             if output:
-                self._record("output", output.removesuffix("\n"), origin, round_)
-            self._steps[self._record("step", step, origin, round_)] = snapshot
+                text = output.removesuffix("\n")
+                self._record(events.Printed(round=round_, text=text, site=origin))
+            number = self._record(events.StepKept(round=round_, text=step, site=origin))
+            self._steps[number] = snapshot
+
+    def _round_of(self, origin: str) -> int:
+        """Sites work in the round that has yet to be joined."""
+        return self._joined if origin == AGGREGATOR else self._joined + 1
 
     def _fail(self, error: BaseException) -> None:
         origin, step = (self._sites and self._sites.running) or (AGGREGATOR, self._step)
@@ -223,30 +263,24 @@ class LocalRun(Run):
             if self._status in ENDED:
                 return
             self._error = error
-            if not isinstance(error, KeyboardInterrupt):
-                failure = Failure(origin, kind, step, self._joined + (origin != AGGREGATOR), text)
-                self._record("failure", "", origin, failure.round, failure)
-            self._end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
+            if isinstance(error, KeyboardInterrupt):
+                self._end("stopped")
+                return
+            round_ = self._round_of(origin)
+            self._failure = Failure(origin, kind, step, round_, text)
+            self._record(events.FailureNoted(round=round_, site=origin, failure=self._failure))
+            self._end("failed")
 
     def _end(self, status: Status) -> None:
         with self._lock:
             if self._status not in ENDED:
-                self._record(status)
+                self._record(_ENDINGS[status](round=self._joined))
                 self._status = status
 
-    def _record(
-        self,
-        kind: str,
-        text: str = "",
-        site: str | None = None,
-        round_: int = 0,
-        failure: Failure | None = None,
-        **data: Any,
-    ) -> int:
+    def _record(self, event: Event) -> int:
+        """Add an event to the history, and return the number that it got."""
         with self._lock:
             number = len(self._events) + 1
-            self._events.append(
-                Event(kind, round_ or self._joined, text, site, failure, data, number, time.time())
-            )
+            self._events.append(replace(event, number=number, time=time.time()))
             self._changed.notify_all()
             return number

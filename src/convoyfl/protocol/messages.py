@@ -1,6 +1,9 @@
 """What nodes say to each other and keep in their journals, as MessagePack.
 
 Decoding checks every field against these types, so a value that names a file is constrained here.
+
+Of a type that a journal holds, the names of the fields are part of the storage format, and so is
+their order if it is `array_like`. A field that is added to one goes last, and has a default.
 """
 
 import hashlib
@@ -32,6 +35,7 @@ new_hash = xxhash.xxh3_128
 
 
 def heartbeat_period(lost_after: float) -> float:
+    """The seconds between an Envoy's heartbeats: short enough that losing a few does no harm."""
     return min(lost_after / 10, 3.0)
 
 
@@ -53,10 +57,12 @@ class Packed(Struct, array_like=True, frozen=True):
     buffers: list[Blob]
 
     def files(self) -> Iterator[Blob]:
+        """The blobs that are not carried along."""
         return (blob for blob in (self.skeleton, *self.buffers) if blob.data is None)
 
 
 def files_of(*states: Packed | None) -> dict[str, Blob]:
+    """The files that these states need, each once, by digest."""
     return {blob.digest: blob for state in states if state for blob in state.files()}
 
 
@@ -74,18 +80,32 @@ class OwnState(Struct, frozen=True):
     build: str = ""  # names what the imports and the callable first built
 
     def private_blobs(self) -> dict[str, Blob]:
-        return {d: blob for d, blob in files_of(self.graph).items() if d in self.private_files}
+        files = files_of(self.graph).items()
+        return {digest: blob for digest, blob in files if digest in self.private_files}
 
 
 # Experiments
 
 
 class Module(Struct, frozen=True):
+    """One source file of a bundle."""
+
     name: ModuleName
     filename: str  # as tracebacks show it
     source: str
     is_package: bool = False
     cells: list[tuple[int, int]] = []  # of a notebook: each cell's number and its first line here
+
+    def with_cells(self, text: str) -> str:
+        """Rewrite `file", line 12` and `file:12` in the text, to name the cell and its own line."""
+
+        def in_cell(match: re.Match[str]) -> str:
+            quote, line = match[1] or "", int(match[2])
+            begun = (each for each in self.cells if each[1] <= line)
+            cell, first_line = max(begun, default=(0, 1))
+            return f"{self.filename}{quote}, cell {cell}, line {line - first_line + 1}"
+
+        return re.sub(re.escape(self.filename) + r'(?:("), line |:)(\d+)', in_cell, text)
 
 
 class Bundle(Struct, frozen=True):
@@ -108,18 +128,15 @@ class Bundle(Struct, frozen=True):
 
     def with_cells(self, text: str) -> str:
         """Turn a traceback's line numbers in a notebook's joined cells into cell and line."""
-        for module in (module for module in self.modules if module.cells):
-
-            def place(match: re.Match[str], module: Module = module) -> str:
-                line = int(match[2])
-                cell, first = max((c for c in module.cells if c[1] <= line), default=(0, 1))
-                return f"{module.filename}{match[1] or ''}, cell {cell}, line {line - first + 1}"
-
-            text = re.sub(re.escape(module.filename) + r'(?:("), line |:)(\d+)', place, text)
+        for module in self.modules:
+            if module.cells:
+                text = module.with_cells(text)
         return text
 
 
 class TypeRule(Struct, frozen=True):
+    """Which types may leave a node, by `owner`'s data policy."""
+
     owner: str
     allowed: list[str] | None = None
     prohibited: list[str] | None = None
@@ -133,11 +150,13 @@ class Experiment(Struct, frozen=True):
     rules: Rules
     site_code: str  # a hash of the bundle less its aggregator steps
     type_rule: TypeRule | None = None
-    keep_steps: bool = False
+    keep_steps: bool = False  # the flow's `checkpoint=`
     underscored: list[str] | None = None  # the underscore attributes that site steps name
 
 
 class Submission(Struct, frozen=True):
+    """A user's request for a new run. The user's process draws the id, so it can ask twice."""
+
     run: RunId
     experiment: Experiment
     state: Packed
@@ -145,11 +164,13 @@ class Submission(Struct, frozen=True):
 
 
 class Resumption(Struct, frozen=True):
+    """A user's request that a failed or stopped run go on, perhaps with changes."""
+
     run: RunId
     token: str  # makes a repeated request harmless
-    experiment: Experiment | None = None
-    update: Packed | None = None
-    redo: bool = False
+    experiment: Experiment | None = None  # in place of the stored one
+    update: Packed | None = None  # attributes to set on the flow
+    redo: bool = False  # drops the results of the unfinished round
     seeded: list[str] = []  # what a new run of this flow object would give its sites at the start
 
 
@@ -157,6 +178,8 @@ class Resumption(Struct, frozen=True):
 
 
 class TaskId(Struct, array_like=True, frozen=True, order=True):
+    """Names one try at a task, at any site. A result with any other id is ignored."""
+
     run: RunId
     generation: int
     round: int
@@ -164,23 +187,29 @@ class TaskId(Struct, array_like=True, frozen=True, order=True):
 
 
 class Filter(Struct, array_like=True, frozen=True):
+    """The `include=` or `exclude=` of a transition."""
+
     include: list[str] | None = None
     exclude: list[str] | None = None
 
 
 class Task(Struct, array_like=True, frozen=True):
+    """One site's work in a round: to run from `step` to the next join, on `state`."""
+
     id: TaskId
     step: str
     filter: Filter
     state: Packed
     base: TaskId | None  # the site's last task that a join counted
-    seed: Packed | None
+    seed: Packed | None  # as in `Submission`, and only while there is no base
 
     def files(self) -> dict[str, Blob]:
         return files_of(self.state, self.seed)
 
 
 class Metric(Struct, array_like=True, frozen=True):
+    """One number that a step gave to `log_metrics`."""
+
     step: str
     name: str
     value: float
@@ -188,7 +217,7 @@ class Metric(Struct, array_like=True, frozen=True):
 
 
 class TaskResult(Struct, array_like=True, frozen=True, tag=1):
-    """A site's state and the join it names, or else a failure with its `error_traceback`."""
+    """A site's state and the join that it names, or else a failure."""
 
     task: TaskId
     state: Packed | None = None
@@ -196,7 +225,7 @@ class TaskResult(Struct, array_like=True, frozen=True, tag=1):
     metrics: Annotated[list[Metric], Meta(max_length=limits.METRICS_PER_TASK)] = []
     seconds: float = 0.0
     failure: Failure | None = None
-    retry: bool = False
+    retry: bool = False  # whether the failure is of a kind that is tried again
 
 
 class Output(Struct, array_like=True, frozen=True, tag=2):
@@ -208,6 +237,8 @@ class Output(Struct, array_like=True, frozen=True, tag=2):
 
 
 class Assignment(Struct, array_like=True, frozen=True):
+    """The run that has reserved a site. Each generation needs the site's consent anew."""
+
     run: RunId
     generation: int
     owner: str
@@ -232,7 +263,7 @@ class Settlement(Struct, array_like=True, frozen=True):
     """A run is over for good, so a site may drop what only resuming needed."""
 
     run: RunId
-    base: TaskId | None
+    base: TaskId | None  # the site's last task that a join counted
     past: list[Moment] = []  # as in `Orders`
 
 
@@ -247,28 +278,28 @@ class Heartbeat(Struct, array_like=True, frozen=True):
     """What an Envoy is doing. The Director answers each with `Orders`."""
 
     instance: str  # new at each start of the Envoy
+    number: Count  # rises with each heartbeat of an instance
     consent: Consent | None = None
-    task: TaskId | None = None
-    finished: bool = False
+    task: TaskId | None = None  # the one whose details it has
+    finished: bool = False  # it holds that task's result
     busy: bool = False
-    unsettled: list[RunId] = []  # only while it may have missed a settlement
+    unsettled: list[RunId] = []  # the runs that it holds, while it may have missed a settlement
     load: Load | None = None  # only every few seconds
-    number: Count = 0  # rises with each heartbeat of an instance
 
 
 class Orders(Struct, array_like=True, frozen=True):
     """All that an Envoy should be doing now, so any one of these makes up for all before it."""
 
     lost_after: float
+    # The newest heartbeat heard, and a count of the orders sent to the site. The count starts again
+    # with the Director, but then the heartbeat is newer, so later orders always compare greater.
+    serial: tuple[int, int]
     assignment: Assignment | None = None
     task: TaskId | None = None
     details: Task | None = None  # left out once the Envoy has shown that it knows the task
-    resend: bool = False
+    resend: bool = False  # the Envoy has finished the task, and the Director lacks the result
     settled: list[Settlement] = []
     answer: bool = False  # asks for a heartbeat at once
-    # The newest heartbeat heard, and a count of the orders sent to the site. The count starts again
-    # with the Director, but then the heartbeat is newer, so later orders always compare greater.
-    serial: tuple[int, int] = (0, 0)  # orders that keep this default are never obeyed
     past: list[Moment] = []  # of the assignment's run: the last moment of each life
     received: TaskId | None = None  # the site's last result, if no join has counted it
 
@@ -281,6 +312,8 @@ class Orders(Struct, array_like=True, frozen=True):
 
 
 class Fetch(Struct, frozen=True):
+    """Opens a site's download of files that its task names."""
+
     task: TaskId
     wanted: list[tuple[Digest, Count]]  # each with the bytes already held
     chunk: Annotated[int, Meta(ge=limits.KIB, le=limits.MIB)]
@@ -296,6 +329,8 @@ class Offer(Struct, frozen=True):
 
 
 class Wanted(Struct, frozen=True):
+    """The Director's answer to an `Offer`: what it lacks, with the bytes that it has of each."""
+
     wanted: list[tuple[Digest, Count]]
     allowed: Count  # how many bytes may be sent before the Director allows more
 
@@ -310,8 +345,10 @@ class Certificate(Struct, frozen=True):
 
 
 class Clock(Struct, frozen=True):
+    """The Director's time, in seconds since the epoch."""
+
     time: float
 
 
 class Empty(Struct, frozen=True):
-    pass
+    """A request or a reply that has nothing to say."""

@@ -1,58 +1,21 @@
 """What users ask the Director, and what it tells them of runs and sites."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from convoyfl.errors import Failure
-from convoyfl.protocol.messages import ENDED, Bundle, Load, Metric, OwnState, Packed, Status
+from convoyfl.protocol.events import Event as Event
+from convoyfl.protocol.events import HistoryEvent
+from convoyfl.protocol.messages import Bundle, Load, OwnState, Packed, Status
 from convoyfl.text import duration, listing, table
-
-EVENT_KINDS = (
-    *("submitted", "resumed", "started", "round_opened", "round_joined"),
-    *("output", "metrics", "step", "notice", "failure", *ENDED),
-)
-
-
-class Event(Struct, frozen=True, omit_defaults=True):
-    """One entry of a run's history."""
-
-    kind: str
-    round: int
-    text: str = ""
-    site: str | None = None
-    failure: Failure | None = None
-    data: dict[str, Any] = {}
-    number: int = 0
-    time: float = 0.0
-
-    @property
-    def sentence(self) -> str:
-        """What happened, for a log or a terminal, which add the round and the site."""
-        if self.failure:
-            return self.failure.summary + (f" ({self.text})" if self.text else "")
-        if self.kind in ("notice", "output"):
-            return self.text
-        if self.kind == "round_joined":
-            reported, absent = len(self.data["reported"]), self.data["absent"]
-            missing = f"; absent: {listing(absent)}" if absent else ""
-            return f"joined {reported} of {reported + len(absent)} sites{missing}"
-        if self.kind == "metrics":
-            return ", ".join(f"{name}={value:.6g}" for _, name, value in self.data["values"][-10:])
-        source = f" (source {self.data['source'][:12]})" if "source" in self.data else ""
-        return f"{self.kind.replace('_', ' ')} {self.text}".strip() + source
-
-
-def metrics_data(metrics: list[Metric]) -> dict[str, Any]:
-    """The `data` of a "metrics" event."""
-    return {
-        "values": [(each.step, each.name, each.value) for each in metrics],
-        "calls": [index for index, each in enumerate(metrics) if each.opens_call],
-    }
 
 
 class Wait(Struct, frozen=True):
-    """Something that a run is waiting for. `left` is None where there is no deadline."""
+    """Something that a run is waiting for: who, why, for how long so far, and how much longer.
+
+    Times are in seconds. `left` is None where there is no deadline.
+    """
 
     names: list[str]
     reason: str
@@ -67,33 +30,39 @@ class Wait(Struct, frozen=True):
 
 
 class RunInfo(Struct, frozen=True):
+    """Where a run stood at one moment. `Run.info()` gives a fresh one at each call."""
+
     id: str
-    flow: str
+    flow: str  # the name of its class
     owner: str
     status: Status
-    generation: int
-    round: int
+    generation: int  # 1, and one more for each resume
+    round: int  # how many have been joined
     sites: list[str]
-    submitted: float
-    failure: Failure | None = None
-    open_round: int | None = None
-    reported: list[str] = []
-    absent: dict[str, str] = {}
+    submitted: float  # in seconds since the epoch
+    failure: Failure | None = None  # the one that ended it
+    open_round: int | None = None  # the round that has begun and is not yet joined
+    reported: list[str] = []  # in the open round
+    absent: dict[str, str] = {}  # from the open round, each with the reason
     waits: list[Wait] = []
     next_step: str | None = None  # where a resume would go on
 
 
-class Progress(Struct, frozen=True):
-    run: RunInfo
-    events: list[Event]
-    more: bool
-
-
 class RunQuery(Struct, frozen=True):
+    """Names a run. Each call reads only the other fields that it needs."""
+
     run: str
-    after: int = 0
-    kinds: list[str] | None = None
-    site: str = ""
+    after: int = 0  # the number of the last event that the caller has
+    kinds: list[str] | None = None  # of the events that it wants; None for all
+    site: str = ""  # the one to skip
+
+
+class Progress(Struct, frozen=True):
+    """A run as it stands, with one page of the events that a `RunQuery` asked for."""
+
+    run: RunInfo
+    events: list[HistoryEvent]
+    more: bool  # whether further pages are ready
 
 
 class FlowState(Struct, frozen=True):
@@ -101,9 +70,9 @@ class FlowState(Struct, frozen=True):
 
     run: RunInfo
     state: Packed
-    main: str
-    modules: list[str]
-    left_out: list[str]
+    main: str  # the module that defines the flow
+    modules: list[str]  # all that were shipped with the run
+    left_out: list[str]  # attributes of the flow that `state` does not hold
 
 
 class OwnResults(Struct, frozen=True):
@@ -115,27 +84,25 @@ class OwnResults(Struct, frozen=True):
 
 
 class EnvoyInfo(Struct, frozen=True):
+    """A site, as the Director sees it."""
+
     name: str
     state: Literal["waiting", "running", "offline"]
     last_heard: float | None  # seconds ago
     version: str
-    run: str | None
-    load: Load | None = None
+    run: str | None  # the run that has reserved it, if the caller may see that run
+    load: Load | None
 
 
 class FederationInfo(Struct, frozen=True):
+    """The Director and every enrolled site."""
+
     director: Literal["waiting", "running"]
     envoys: list[EnvoyInfo]
 
     def table(self) -> str:
-        rows = (
-            (
-                e.name,
-                e.state,
-                e.last_heard and f"{duration(e.last_heard)} ago",
-                e.version or None,
-                e.run,
-            )
-            for e in self.envoys
-        )
+        rows = []
+        for envoy in self.envoys:
+            heard = envoy.last_heard and f"{duration(envoy.last_heard)} ago"
+            rows.append((envoy.name, envoy.state, heard, envoy.version or None, envoy.run))
         return table(["NAME", "STATE", "LAST HEARD", "VERSION", "RUN"], rows)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from convoyfl.errors import AGGREGATOR
 from convoyfl.ui.history import OWN_CURVES, Curve
 
-POINTS = 200
+POINTS = 200  # the most that a curve is drawn with
 
 
 @dataclass(frozen=True)
 class Point:
+    """What was logged in the rounds up to `round`, since the point before."""
+
     round: float
     mean: float
     low: float
@@ -19,15 +21,19 @@ class Point:
 
 @dataclass(frozen=True)
 class Series:
+    """The curve of one site, or of the aggregator."""
+
     origin: str
     colour: int
     latest: float
     line: list[tuple[float, float]]
-    band: list[tuple[float, float]]  # around all that the line's means stand for
+    band: list[tuple[float, float]]  # a polygon around the least and the greatest values
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One metric's curves. Each tick is a position and its label."""
+
     series: list[Series]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
@@ -39,12 +45,8 @@ def chart(curves: dict[str, Curve], sites: list[str]) -> Chart:
     every = [point for each in points.values() for point in each]
     if not every:
         return Chart([], [], [])
-    first, last = min(p.round for p in every), max(p.round for p in every)
-    first, last = (first, last) if last > first else (first - 1, last + 1)
-    low, high = min(p.low for p in every), max(p.high for p in every)
-    margin = (high - low) / 20 or abs(high) / 10 or 1
-    margin = max(margin, abs(high) * 1e-6, 1e-200)  # or the ticks could not be told apart
-    low, high = low - margin, high + margin
+    first, last = _x_range(every)
+    low, high = _y_range(every)
 
     def x(round_: float) -> float:
         return round(100 * (round_ - first) / (last - first), 2)
@@ -52,16 +54,13 @@ def chart(curves: dict[str, Curve], sites: list[str]) -> Chart:
     def y(value: float) -> float:
         return round(100 * (high - value) / (high - low), 2)
 
-    series = [
-        Series(
-            origin,
-            0 if origin == AGGREGATOR else 1 + _place(origin, sites) % OWN_CURVES,
-            curves[origin].sums[-1] / curves[origin].counts[-1],
-            [(x(p.round), y(p.mean)) for p in own],
-            [(x(p.round), y(p.high)) for p in own] + [(x(p.round), y(p.low)) for p in own[::-1]],
-        )
-        for origin, own in points.items()
-    ]
+    series = []
+    for origin, own in points.items():
+        latest = curves[origin].sums[-1] / curves[origin].counts[-1]
+        line = [(x(point.round), y(point.mean)) for point in own]
+        upper_edge = [(x(point.round), y(point.high)) for point in own]
+        lower_edge = [(x(point.round), y(point.low)) for point in reversed(own)]
+        series.append(Series(origin, _colour(origin, sites), latest, line, upper_edge + lower_edge))
     return Chart(
         series,
         [(x(tick), f"{tick:.0f}") for tick in _ticks(first, last, finest=1)],
@@ -69,8 +68,27 @@ def chart(curves: dict[str, Curve], sites: list[str]) -> Chart:
     )
 
 
-def _place(origin: str, sites: list[str]) -> int:
-    return sites.index(origin) if origin in sites else 0
+def _x_range(points: list[Point]) -> tuple[float, float]:
+    first = min(point.round for point in points)
+    last = max(point.round for point in points)
+    return (first, last) if last > first else (first - 1, last + 1)
+
+
+def _y_range(points: list[Point]) -> tuple[float, float]:
+    """With a margin, and never empty, even for a curve that is flat at 0."""
+    low = min(point.low for point in points)
+    high = max(point.high for point in points)
+    margin = (high - low) / 20 or abs(high) / 10 or 1
+    margin = max(margin, abs(high) * 1e-6, 1e-200)  # or the ticks could not be told apart
+    return low - margin, high + margin
+
+
+def _colour(origin: str, sites: list[str]) -> int:
+    """The first is the aggregator's. A curve that the sites share has the first site's."""
+    if origin == AGGREGATOR:
+        return 0
+    place = sites.index(origin) if origin in sites else 0
+    return 1 + place % OWN_CURVES
 
 
 def _thinned(curve: Curve) -> list[Point]:

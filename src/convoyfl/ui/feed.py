@@ -16,11 +16,15 @@ from convoyfl.ui.history import KINDS, History
 
 @dataclass
 class _Followed:
+    """What has been read of one run. Each request has a thread of its own, hence the lock."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
     history: History | None = None
 
 
 class Feed:
+    """Keeps the histories of the latest few runs. `patience` is for a Director that is away."""
+
     def __init__(self, client: Client, patience: float) -> None:
         self._client = client
         self._patience = patience
@@ -37,13 +41,15 @@ class Feed:
 
         async def catch_up(connection: Connection) -> tuple[RunInfo, History]:
             while True:
-                query = RunQuery(run, followed.history.last_event if followed.history else 0, KINDS)
+                after = followed.history.last_event if followed.history else 0
+                query = RunQuery(run, after, KINDS)
                 page: Progress = await connection.ask(calls.GET_RUN, query, SILENCE)
-                history = followed.history = followed.history or History(len(page.run.sites))
+                if followed.history is None:
+                    followed.history = History(len(page.run.sites))
                 for event in page.events:
-                    history.add(event)
+                    followed.history.add(event)
                 if not page.more:
-                    return page.run, history
+                    return page.run, followed.history
 
         with followed.lock:
             yield self._client.do(catch_up, self._patience)

@@ -8,14 +8,11 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from convoyfl.errors import AGGREGATOR, Failure
-from convoyfl.protocol.messages import ENDED
-from convoyfl.protocol.reports import Event
+from convoyfl.protocol import events
 from convoyfl.text import bounded, without_colours
 
-KINDS = [
-    *("submitted", "resumed", "started", "round_opened", "round_joined"),
-    *("output", "metrics", "notice", "failure", *ENDED),
-]
+# The kinds of event that the pages have a use for.
+KINDS = [kind for kind in events.EVENT_KINDS if kind not in events.kinds_of(events.StepKept)]
 LOG_LINES = 300
 OWN_CURVES = 7  # with more sites than this, they share one curve
 ALL_SITES = "all sites (mean)"
@@ -48,39 +45,48 @@ class Times:
         self._sums = [0.0] * 4
 
     def put(self, round_: int, *seconds: float) -> None:
+        """Add a round's compute, transfer and waiting. Rounds must come in order."""
         for index, (column, value) in enumerate(zip(self._columns, (*seconds, 1), strict=True)):
-            column.extend([0.0] * (round_ - 1 - len(column)))
+            column.extend([0.0] * (round_ - 1 - len(column)))  # for the rounds that were missed
             column.append(value)
             self._sums[index] += value
 
     def mean(self, rounds: range | None = None) -> Split | None:
-        *sums, count = (
-            self._sums
-            if rounds is None
-            else [sum(column[rounds.start - 1 : rounds.stop - 1]) for column in self._columns]
-        )
+        """Over these rounds, or over all. None if there was no result in any of them."""
+        if rounds is None:
+            *sums, count = self._sums
+        else:
+            chosen = slice(rounds.start - 1, rounds.stop - 1)
+            *sums, count = (sum(column[chosen]) for column in self._columns)
         return Split(*(each / count for each in sums)) if count else None
 
 
 @dataclass
 class SiteRecord:
+    """How one site has fared. `absences` and `retries` are by round."""
+
     times: Times = field(default_factory=Times)
     absences: dict[int, str] = field(default_factory=dict)
     retries: Counter[int] = field(default_factory=Counter)
-    came_last: int = 0
+    came_last: int = 0  # in how many rounds
 
 
 class Curve:
     """What was logged under one name: for each round, its count, sum, least and greatest."""
 
     def __init__(self) -> None:
-        self.rounds, self.counts, self.sums, self.lows, self.highs = (_floats() for _ in range(5))
+        self.rounds = _floats()
+        self.counts = _floats()
+        self.sums = _floats()
+        self.lows = _floats()
+        self.highs = _floats()
 
     def add(self, round_: int, value: float) -> None:
         if self.rounds and self.rounds[-1] == round_:
             self.counts[-1] += 1
             self.sums[-1] += value
-            self.lows[-1], self.highs[-1] = min(self.lows[-1], value), max(self.highs[-1], value)
+            self.lows[-1] = min(self.lows[-1], value)
+            self.highs[-1] = max(self.highs[-1], value)
         else:
             self.rounds.append(round_)
             self.counts.append(1)
@@ -100,6 +106,8 @@ class Trouble:
 
 @dataclass(frozen=True)
 class Line:
+    """One line of the log."""
+
     time: float
     origin: str
     text: str
@@ -107,61 +115,76 @@ class Line:
 
 
 class History:
+    """All that the pages show of a run's past. Give `add` each event once, in order."""
+
     def __init__(self, site_count: int) -> None:
         self.last_event = 0
         self.ended: float | None = None
         self.sites: dict[str, SiteRecord] = defaultdict(SiteRecord)
         self.rounds = Times()  # of the mean site
         self.last_to_report: list[str] = []  # of each round
+        # By the metric's name, and then by who logged it.
         self.curves: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))
-        self.undrawable: Counter[str] = Counter()
+        self.undrawable: Counter[str] = Counter()  # for each name, values such as NaN
         self.troubles: dict[tuple[object, ...], Trouble] = {}  # the latest last
         self.failure_count = 0
         self.log: deque[Line] = deque(maxlen=LOG_LINES)
         self.line_count = 0
         self._share_curves = site_count > OWN_CURVES
-        self._opened = 0.0
+        self._opened = 0.0  # when the present round began
 
-    def add(self, event: Event) -> None:
+    def add(self, event: events.Event) -> None:
         self.last_event = event.number
-        if event.kind in ("started", "round_opened"):  # a resumed run may join without opening
-            self._opened = event.time
-        if event.kind in (*ENDED, "resumed"):
-            self.ended = None if event.kind == "resumed" else event.time
-        if event.failure:
-            self._failed(event.failure, event.text)
-        elif event.kind == "round_joined":
-            self._joined(event)
-        elif event.kind == "metrics":
-            self._logged(event)
-        elif event.kind != "round_opened":
-            lines = without_colours(event.sentence).split("\n")
-            self.line_count += len(lines)
-            self.log.extend(
-                Line(event.time, event.site or "", bounded(line, 1000), event.kind == "output")
-                for line in lines[-LOG_LINES:]
-            )
+        match event:
+            case events.RoundOpened():
+                self._opened = event.time
+            case events.RoundJoined():
+                self._joined(event)
+            case events.MetricsLogged():
+                self._logged(event)
+            case events.FailureNoted():
+                self._failed(event)
+            case events.Started():
+                self._opened = event.time  # a resumed run may join a round without opening it
+                self._log(event)
+            case events.Resumed():
+                self.ended = None
+                self._log(event)
+            case events.Ended():
+                self.ended = event.time
+                self._log(event)
+            case _:
+                self._log(event)
 
-    def _failed(self, failure: Failure, note: str) -> None:
+    def _log(self, event: events.Event) -> None:
+        lines = without_colours(event.sentence).split("\n")
+        is_output = isinstance(event, events.Printed)
+        self.line_count += len(lines)
+        for line in lines[-LOG_LINES:]:
+            self.log.append(Line(event.time, event.site or "", bounded(line, 1000), is_output))
+
+    def _failed(self, event: events.FailureNoted) -> None:
+        failure = event.failure
         self.failure_count += 1
-        key = failure.origin, failure.kind, failure.step, failure.error_traceback, note
-        known = self.troubles.pop(key, None)
-        self.troubles[key] = known or Trouble(self.failure_count, failure, note, [])
+        key = failure.origin, failure.kind, failure.step, failure.error_traceback, event.text
+        known = self.troubles.pop(key, None)  # and put back, so that the latest comes last
+        self.troubles[key] = known or Trouble(self.failure_count, failure, event.text, [])
         self.troubles[key].rounds.append(failure.round)
-        if note == "trying again" and failure.origin != AGGREGATOR:
+        if event.is_retried and failure.origin != AGGREGATOR:
             self.sites[failure.origin].retries[failure.round] += 1
 
-    def _joined(self, event: Event) -> None:
-        reported: dict[str, list[float]] = event.data["reported"]
-        last = max(reported, key=lambda site: reported[site][0], default="")
+    def _joined(self, event: events.RoundJoined) -> None:
+        timings = {site: timing for site, timing in event.attendance.reported.items() if timing}
+        last = max(timings, key=lambda site: timings[site].took, default="")
         # A result that was kept across a resume can be older than the round's last opening.
-        span = max(event.time - self._opened, reported[last][0] if last else 0)
+        span = max(event.time - self._opened, timings[last].took if last else 0)
         splits = []
-        for site, (took, claimed) in reported.items():
-            compute = min(took, max(0.0, claimed))  # the site's own word, so perhaps even NaN
-            splits.append((compute, took - compute, span - took))
-            self.sites[site].times.put(event.round, *splits[-1])
-        for site, why in event.data["absent"].items():
+        for site, timing in timings.items():
+            compute = min(timing.took, max(0.0, timing.computed))  # in this order, NaN gives 0
+            split = (compute, timing.took - compute, span - timing.took)
+            self.sites[site].times.put(event.round, *split)
+            splits.append(split)
+        for site, why in event.attendance.absent.items():
             self.sites[site].absences[event.round] = why
         self.last_to_report.append(last)
         if last:
@@ -169,11 +192,12 @@ class History:
             means = (sum(each) / len(splits) for each in zip(*splits, strict=True))
             self.rounds.put(event.round, *means)
 
-    def _logged(self, event: Event) -> None:
-        shared = self._share_curves and event.site != AGGREGATOR
-        for _, name, value in event.data["values"]:
-            curves = self.curves[name]
+    def _logged(self, event: events.MetricsLogged) -> None:
+        is_shared = self._share_curves and event.site != AGGREGATOR
+        origin = ALL_SITES if is_shared else event.site or ""
+        for _, name, value in event.logged.values:
+            curves = self.curves[name]  # made in any case, so that the page can say what is missing
             if abs(value) < _LARGEST:
-                curves[ALL_SITES if shared else event.site or ""].add(event.round, value)
+                curves[origin].add(event.round, value)
             else:
                 self.undrawable[name] += 1

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
 import jinja2
@@ -19,6 +19,8 @@ from convoyfl.ui.history import History
 from convoyfl.ui.timeline import Timeline, slowest_first
 from convoyfl.version import __version__
 
+T = TypeVar("T")
+
 # How many of each a page of the dashboard holds, and how many a report.
 _PAGE = {"envoys": 50, "runs": 20, "sites": 25, "slow": 10, "charts": 12, "failures": 20}
 _REPORT = {"sites": 100, "slow": 100, "charts": 100, "failures": 1000}
@@ -29,11 +31,11 @@ def static(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Page:
+class Page(Generic[T]):
     """A part of a list. `key` names it in the address."""
 
     key: str
-    items: Sequence[Any]
+    items: Sequence[T]
     number: int
     start: int
     total: int
@@ -47,24 +49,28 @@ class Choices:
     sizes: Mapping[str, int]
 
     def number(self, key: str) -> int | None:
+        """A number from 1 up, or None if the address has none or has nonsense."""
         given = self.query.get(key, "")
         return max(int(given), 1) if given.isdecimal() and len(given) < 10 else None
 
-    def page(self, key: str, items: Sequence[Any]) -> Page:
+    def page(self, key: str, items: Sequence[T]) -> Page[T]:
         size = self.sizes[key]
         number = min(self.number(key) or 1, math.ceil(len(items) / size) or 1)
         start = (number - 1) * size
         return Page(key, items[start : start + size], number, start, len(items))
 
     def finds(self, name: str) -> bool:
+        """Whether the search box lets this name through."""
         return self.query.get("find", "").casefold() in name.casefold()
 
     def link(self, **changes: object) -> str:
+        """The address of this page with other choices. None takes a choice back."""
         chosen = {**self.query, **changes}
         return "?" + urlencode({key: value for key, value in chosen.items() if value})
 
 
 def overview(federation: FederationInfo, runs: list[RunInfo], query: Mapping[str, str]) -> str:
+    """The first page: runs and sites, with unfinished runs and offline sites on top."""
     choices = Choices(query, _PAGE)
     envoys = [each for each in federation.envoys if choices.finds(each.name)]
     envoys.sort(key=lambda each: each.state != "offline")
@@ -81,6 +87,7 @@ def overview(federation: FederationInfo, runs: list[RunInfo], query: Mapping[str
 
 
 def run(info: RunInfo, history: History, query: Mapping[str, str]) -> str:
+    """A run's page in the dashboard, which keeps itself up to date."""
     return _run(info, history, Choices(query, _PAGE), live=True)
 
 
@@ -116,7 +123,7 @@ def _run(info: RunInfo, history: History, choices: Choices, live: bool) -> str:
     )
 
 
-def _render(template: str, **values: Any) -> str:
+def _render(template: str, **values: object) -> str:
     return _templates.get_template(template).render(now=time.time(), **values)
 
 
@@ -127,6 +134,7 @@ def _seconds(value: float) -> str:
 
 
 def _printed(value: object) -> object:
+    """Every value that a template prints goes through this, before it is escaped."""
     if isinstance(value, float):  # a position
         return round(value, 2)
     # Escaping leaves characters that can reorder the text around them, or cannot be encoded.

@@ -13,6 +13,8 @@ _FEWEST_COLUMNS = 8  # or a young run's cells would fill the page
 
 @dataclass(frozen=True)
 class Column:
+    """Some joined rounds that follow each other, or else the open round."""
+
     rounds: range
     x: float  # in percent of the width
     is_open: bool
@@ -28,6 +30,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Cell:
+    """One site in one column."""
+
     column: Column
     split: Split | None
     absences: list[str]
@@ -36,8 +40,9 @@ class Cell:
 
 
 class Timeline:
+    """The rounds from `first` to `last`, or on to the latest."""
+
     def __init__(self, info: RunInfo, history: History, first: int, last: int | None) -> None:
-        """The rounds from `first` to `last`, or on to the latest."""
         self._info = info
         self._history = history
         self._reported = set(info.reported)
@@ -48,15 +53,18 @@ class Timeline:
         if info.open_round and first <= info.open_round <= (last or info.open_round):
             groups.append(range(info.open_round, info.open_round + 1))
         self.width = 100 / max(len(groups), _FEWEST_COLUMNS)
-        label_every = math.ceil(len(groups) / (21 if info.round < 100 else 11))
+        most_labels = 21 if info.round < 100 else 11  # longer numbers need more room
+        label_every = math.ceil(len(groups) / most_labels)
         self.columns = [
             Column(
                 rounds,
-                index * self.width,
-                rounds[0] == info.open_round,
-                index % label_every == 0,
-                history.rounds.mean(rounds),
-                _commonest(history.last_to_report[rounds.start - 1 : rounds.stop - 1]),
+                x=index * self.width,
+                is_open=rounds[0] == info.open_round,
+                is_labelled=index % label_every == 0,
+                split=history.rounds.mean(rounds),
+                last_to_report=_commonest(
+                    history.last_to_report[rounds.start - 1 : rounds.stop - 1]
+                ),
             )
             for index, rounds in enumerate(groups)
         ]
@@ -94,12 +102,14 @@ class Timeline:
 
 
 def slowest_first(history: History) -> list[tuple[str, Split, SiteRecord]]:
+    """The sites that have reported, each with its mean split. Waiting is not a site's own time."""
     found = ((site, record.times.mean(), record) for site, record in history.sites.items())
     timed = [(site, split, record) for site, split, record in found if split]
     return sorted(timed, key=lambda each: each[1].compute + each[1].transfer, reverse=True)
 
 
 def _among(by_round: dict[int, int] | dict[int, str], rounds: range) -> list[int]:
+    """The rounds that have an entry. Most sites have none, and then no range is gone through."""
     return [each for each in rounds if each in by_round] if by_round else []
 
 

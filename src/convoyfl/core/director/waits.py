@@ -12,7 +12,8 @@ from convoyfl.text import duration, listing
 
 
 def describe(core: DirectorCore, state: RunState, now: float) -> RunInfo:
-    parts = state.round.parts if state.round else {}
+    """The run as its user sees it. Until it has ended, it always waits for something."""
+    round_ = state.round
     return RunInfo(
         id=state.id,
         flow=state.flow,
@@ -23,9 +24,9 @@ def describe(core: DirectorCore, state: RunState, now: float) -> RunInfo:
         sites=state.sites,
         submitted=state.submitted,
         failure=state.failure,
-        open_round=state.round.number if state.round else None,
-        reported=[site for site, part in parts.items() if part.result],
-        absent={site: part.absent.summary for site, part in parts.items() if part.absent},
+        open_round=round_.number if round_ else None,
+        reported=list(round_.results()) if round_ else [],
+        absent=round_.absence_summaries() if round_ else {},
         waits=_waits(core, state, now),
         next_step=state.cursor.step,
     )
@@ -33,48 +34,59 @@ def describe(core: DirectorCore, state: RunState, now: float) -> RunInfo:
 
 def _waits(core: DirectorCore, state: RunState, now: float) -> list[Wait]:
     if state.id in core.queued_since:
-        ahead = [run.state for run in core.active.values()] + core.queue
-        ahead = ahead[: [each.id for each in ahead].index(state.id)]
-        rivals = [each for each in ahead if not set(each.sites).isdisjoint(state.sites)]
-        sites = [site for site in state.sites if any(site in each.sites for each in rivals)]
-        reason = f"taken by run {listing(each.id for each in rivals)}"
-        return [Wait(sites, reason, now - core.queued_since[state.id], None)]
+        return [_wait_in_queue(core, state, now)]
     run = core.active.get(state.id)
     if run is None:
         return []
-    waited, rules = now - run.since, state.rules
+    waited = now - run.since
     if state.status == "queued":
-        groups = _by_reason(run, start.unready(state, run.links))
-        return [Wait(s, why, waited, rules.start_timeout - waited) for why, s in groups.items()]
-    if state.round is None or state.round.closed:
-        left = None if rules.step_timeout is None else max(rules.step_timeout - waited, 0)
-        return [Wait([AGGREGATOR], "running a step", waited, left)]
-    return _round_waits(run, now)
+        unready = start.unready(state, run.presence)
+        left = state.rules.start_timeout - waited
+        return [Wait(sites, why, waited, left) for why, sites in _by_reason(run, unready).items()]
+    if state.collecting:
+        return _round_waits(run, now)
+    limit = state.rules.step_timeout
+    step_left = None if limit is None else max(limit - waited, 0)
+    return [Wait([AGGREGATOR], "running a step", waited, step_left)]
+
+
+def _wait_in_queue(core: DirectorCore, state: RunState, now: float) -> Wait:
+    in_line = [run.state for run in core.active.values()] + core.queue
+    ahead = in_line[: [each.id for each in in_line].index(state.id)]
+    rivals = [each for each in ahead if not set(each.sites).isdisjoint(state.sites)]
+    sites = [site for site in state.sites if any(site in each.sites for each in rivals)]
+    reason = f"taken by run {listing(each.id for each in rivals)}"
+    return Wait(sites, reason, now - core.queued_since[state.id], None)
 
 
 def _round_waits(run: ActiveRun, now: float) -> list[Wait]:
-    rules, waited, waits = run.state.rules, now - run.since, []
-    present = sorted(run.rounds.pending - run.rounds.away)
-    if working := [site for site in present if run.links[site].connected]:
+    """For sites that are working, those that are offline but not yet lost, and those away."""
+    rules = run.state.rules
+    rounds = run.rounds
+    waits = []
+    present = sorted(rounds.pending - rounds.away)
+    if working := [site for site in present if run.presence[site].connected]:
+        waited = now - run.since
         left = rules.cutoff - waited if rules.cutoff and waited < rules.cutoff else None
         reason = f"running step {run.state.cursor.step}"
-        if rules.step_timeout is not None:  # no deadline of the round's: a task has several steps
+        if rules.step_timeout is not None:  # not a deadline, since a task may have several steps
             reason += f"; each step may take {duration(rules.step_timeout)}"
         waits.append(Wait(working, reason, waited, left))
-    if silent := [site for site in present if not run.links[site].connected]:
-        links = [run.links[site] for site in silent]
-        left = max(link.lost_at(rules.lost_after) for link in links) - now
-        waits.append(Wait(silent, "offline", now - min(link.heard for link in links), max(left, 0)))
-    if run.short_since is not None:
-        short = now - run.short_since
-        for why, sites in _by_reason(run, sorted(run.rounds.pending & run.rounds.away)).items():
+    if offline := [site for site in present if not run.presence[site].connected]:
+        envoys = [run.presence[site] for site in offline]
+        waited = now - min(envoy.heard for envoy in envoys)
+        left = max(envoy.lost_at(rules.lost_after) for envoy in envoys) - now
+        waits.append(Wait(offline, "offline", waited, max(left, 0)))
+    if rounds.short_since is not None:
+        waited = now - rounds.short_since
+        for why, sites in _by_reason(run, sorted(rounds.pending & rounds.away)).items():
             reason = f"{why}, and needed for the join"
-            waits.append(Wait(sites, reason, short, rules.quorum_timeout - short))
+            waits.append(Wait(sites, reason, waited, rules.quorum_timeout - waited))
     return waits
 
 
 def _by_reason(run: ActiveRun, sites: list[str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for site in sites:
-        groups[run.links[site].why_away(run.state.assignment)].append(site)
+        groups[run.presence[site].why_away(run.state.assignment)].append(site)
     return groups
