@@ -23,7 +23,7 @@ EXPORTED = [
 ]
 # Users do not import these, but are handed them.
 RETURNED = [FederationStatus, Node, EnvoyNode, Relay]
-PUBLIC = [each for each in EXPORTED + RETURNED if each.__name__ not in ("Run", "fedavg")]
+PUBLIC = EXPORTED + RETURNED
 
 
 def name_of(value):
