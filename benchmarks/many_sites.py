@@ -36,7 +36,8 @@ from convoyfl.transport.enrolment import join
 from convoyfl.transport.identity import Identity
 
 VOCABULARY = Vocabulary(Averaging.__module__, lambda module: False)
-IDLE_SECONDS, ROUNDS = 12, 12
+IDLE_SECONDS = 12
+ROUNDS = 12
 
 
 class StepInPlace:
@@ -64,7 +65,8 @@ async def host_envoys(folder, count):
     home = Home.open(folder / "director")
     envoys = []
     for name in (f"site-{index}" for index in range(count)):
-        own, invitation = folder / "envoys" / name, folder / "invitation"
+        own = folder / "envoys" / name
+        invitation = folder / "invitation"
         home.invite(name, "envoy", invitation)
         await join(invitation, own)
         plan = EnvoyPlan(own, own, Identity.load(own), EnvoySettings(), PrivateSource())

@@ -179,7 +179,8 @@ def test_a_name_that_could_forge_or_escape_is_refused(federation, tmp_path, name
 
 
 def test_revoking_cuts_a_live_site_and_a_waiting_user(new_federation, tmp_path):
-    federation, flow = new_federation("ab"), Scripted(tmp_path, {"b:1": "hold", "a:2": "hold"})
+    federation = new_federation("ab")
+    flow = Scripted(tmp_path, {"b:1": "hold", "a:2": "hold"})
     run = start(federation, flow, policy=Policy(lost_after=2))
     until(lambda: flow.calls("b", 1))
     convoy("director", "revoke", federation.director.folder, "b")
@@ -194,7 +195,8 @@ def test_revoking_cuts_a_live_site_and_a_waiting_user(new_federation, tmp_path):
 
 
 def test_certificates_renew_themselves(federation):
-    envoy, user = federation.envoys["a"], federation.add_user("renewer")
+    envoy = federation.envoys["a"]
+    user = federation.add_user("renewer")
     envoy.stop()
     for folder in (envoy.folder, user):
         reissue(federation, folder, timedelta(hours=1))
@@ -210,7 +212,8 @@ def test_certificates_renew_themselves(federation):
 
 def test_connection_errors_name_the_address_and_the_cause(federation, tmp_path):
     good = Identity.load(federation.identity)
-    key, port = good.credentials.key, good.address.split(":")[1]
+    key = good.credentials.key
+    port = good.address.split(":")[1]
     stranger = certificates.Authority.create()
     forged = stranger.issue(certificates.signing_request(key), "user", "user")
     shutil.copytree(federation.identity, tmp_path / "old")
@@ -233,7 +236,8 @@ def test_connection_errors_name_the_address_and_the_cause(federation, tmp_path):
 
 
 def test_a_directors_expired_certificate_is_reported_as_such(federation):
-    own, key = Identity.load(federation.identity).credentials, certificates.new_key()
+    own = Identity.load(federation.identity).credentials
+    key = certificates.new_key()
     expired = Home.open(federation.director.folder).authority.issue(
         certificates.signing_request(key), "director", "director", timedelta(hours=-1), "127.0.0.1"
     )
@@ -275,7 +279,8 @@ def submission(**bundle):
 
 
 def test_requests_past_a_limit_or_outside_their_folder_are_refused(federation):
-    user, fine = Identity.load(federation.identity), submission(modules=[])
+    user = Identity.load(federation.identity)
+    fine = submission(modules=[])
     for call, request, words in [
         (
             calls.SUBMIT,

@@ -57,7 +57,9 @@ def test_use_is_bounded_while_a_run_goes_on_and_after_it(federation, tmp_path):
 
 
 def test_twenty_runs_with_mixed_endings_each_leave_a_bounded_amount(federation, tmp_path):
-    director, site, runs = federation.director, federation.envoys["a"], []
+    director = federation.director
+    site = federation.envoys["a"]
+    runs = []
     plans = {"completed": {}, "failed": {"aggregator:2": "raise"}, "stopped": {"a:2": "hold"}}
     endings = (list(plans) * 7)[:20]
     for number, ending in enumerate(endings):
@@ -83,7 +85,8 @@ def test_twenty_runs_with_mixed_endings_each_leave_a_bounded_amount(federation, 
 
 
 def test_a_site_keeps_a_failed_runs_state_until_the_run_is_deleted(federation, tmp_path):
-    flow, envoy = Scripted(tmp_path, {"aggregator:2": "raise"}, size=MODEL), federation.envoys["a"]
+    flow = Scripted(tmp_path, {"aggregator:2": "raise"}, size=MODEL)
+    envoy = federation.envoys["a"]
     run = federation.runtime().attach(failure_of(federation, flow).run_id)
     until_all_wait(federation)
     envoy.stop()
@@ -111,7 +114,8 @@ def test_a_start_sweeps_what_is_known_to_be_over_and_nothing_else(federation, tm
 
 def test_a_nodes_own_results_stay_until_its_operator_deletes_them(new_federation, tmp_path):
     federation = new_federation(**participants("a"))
-    run, site = finish(federation, Stateful(tmp_path)), federation.envoys["a"].folder
+    run = finish(federation, Stateful(tmp_path))
+    site = federation.envoys["a"].folder
     until_all_wait(federation)
     convoy("export", run.id, "--out", tmp_path / "owner", "--identity", federation.identity)
     private = pickle.loads((tmp_path / "owner" / "private_attributes.pkl").read_bytes())
@@ -136,7 +140,8 @@ def test_a_nodes_own_results_stay_until_its_operator_deletes_them(new_federation
 
 def test_a_run_that_goes_on_can_be_exported(new_federation, tmp_path):
     federation = new_federation(**participants("a"))
-    run, site = start(federation, Stateful(tmp_path, rounds=None)), federation.envoys["a"].folder
+    run = start(federation, Stateful(tmp_path, rounds=None))
+    site = federation.envoys["a"].folder
     until(lambda: run.round >= 2)
     convoy("envoy", "export", site, run.id, "--out", tmp_path / "site")
     private = pickle.loads((tmp_path / "site" / "private_attributes.pkl").read_bytes())
@@ -212,7 +217,8 @@ def damage(folder):
 
 
 def test_a_damaged_file_at_a_site_is_that_sites_error(federation, tmp_path):
-    flow, envoy = Scripted(tmp_path, {"b:2": "once hold"}, 2, MODEL), federation.envoys["b"]
+    flow = Scripted(tmp_path, {"b:2": "once hold"}, 2, MODEL)
+    envoy = federation.envoys["b"]
     run = start(federation, flow)
     until(lambda: flow.calls("b", 2))
     envoy.kill()
@@ -241,7 +247,8 @@ def test_a_damaged_result_at_the_director_fails_a_run_that_can_be_resumed(federa
 
 
 def test_a_damaged_broadcast_is_the_directors_failure_and_is_never_loaded(federation, tmp_path):
-    flow, envoy = Scripted(tmp_path, {"aggregator:1": "hold"}, size=MODEL), federation.envoys["b"]
+    flow = Scripted(tmp_path, {"aggregator:1": "hold"}, size=MODEL)
+    envoy = federation.envoys["b"]
     run = start(federation, flow, ["a", "b"])
     until(lambda: flow.calls("aggregator", 1))
     envoy.kill()
@@ -272,7 +279,8 @@ def test_a_full_disk_at_the_director_fails_a_run_that_can_be_resumed(
     small_disk, new_federation, tmp_path, where, size
 ):
     fill = small_disk(tmp_path / "federation" / "director")
-    federation, flow = new_federation("ab"), Scripted(tmp_path, {f"{where}:2": "hold"}, size=size)
+    federation = new_federation("ab")
+    flow = Scripted(tmp_path, {f"{where}:2": "hold"}, size=size)
     run = start(federation, flow)
     until(lambda: flow.calls(where, 2))
     for spare in paths_under(federation.director.folder, "aggregator/spare-*"):

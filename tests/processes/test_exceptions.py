@@ -202,7 +202,8 @@ def test_output_past_the_limit_is_dropped_and_the_user_is_told(federation, tmp_p
 
 
 def test_a_sites_output_is_read_whole_after_its_log_has_rotated(tmp_path):
-    files, lines = SiteFiles(tmp_path), [str(n) * (6 << 20) for n in range(4)]
+    files = SiteFiles(tmp_path)
+    lines = [str(n) * (6 << 20) for n in range(4)]
     (tmp_path / "runs" / "run").mkdir(parents=True)
     for line in lines:
         files.log_output("run", line)

@@ -40,7 +40,8 @@ def leaky(route, **attributes):
     ],
 )
 def test_no_route_takes_a_patients_name_out_of_the_site(hospital, capfd, route):
-    flow, told = leaky(route), ""
+    flow = leaky(route)
+    told = ""
     flow.checkpoint = True  # or the Director discards what the site sent before we can look
     run = start(hospital, flow, policy=Policy(retries=0))
     try:
@@ -56,7 +57,8 @@ def test_no_route_takes_a_patients_name_out_of_the_site(hospital, capfd, route):
 
 
 def test_what_was_kept_back_is_there_for_the_sites_operator(hospital):
-    error, site = failure_of(hospital, leaky("cause")), hospital.envoys["a"].folder
+    error = failure_of(hospital, leaky("cause"))
+    site = hospital.envoys["a"].folder
     assert "KeyError: [the message is kept at a" in str(error) and "direct cause" in str(error)
     assert f"convoy envoy errors DIR --run {error.run_id}" in str(error)
     assert PATIENT in convoy("envoy", "errors", site, "--run", error.run_id)
@@ -86,7 +88,8 @@ def test_a_private_object_under_another_name_is_a_policy_failure(hospital):
 
 
 def test_what_the_aggregator_keeps_or_withholds_is_nowhere_at_the_site(hospital):
-    site, sent = hospital.envoys["a"].folder, secrets.token_bytes(64)
+    site = hospital.envoys["a"].folder
+    sent = secrets.token_bytes(64)
     flow = leaky("failed join", _token=ANSWERS * IN_A_FILE, sent=sent * IN_A_FILE)
     failure_of(hospital, flow)  # a failed run's files are kept
     until_all_wait(hospital)

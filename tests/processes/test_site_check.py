@@ -30,7 +30,8 @@ def try_loading(folder, body, timeout=60):
 
 
 def test_a_sound_site_passes_and_its_running_envoy_is_left_alone(federation):
-    envoy, log = federation.envoys["a"], federation.director.log
+    envoy = federation.envoys["a"]
+    log = federation.director.log
     before = len(log.read_text())
     seen = convoy("envoy", "check", envoy.folder)
     assert [line.split("  ")[0] for line in seen.splitlines()] == ["ok"] * len(CHECKS)
@@ -49,7 +50,8 @@ def test_a_closed_port_is_named_and_the_local_checks_still_run(federation, tmp_p
 
 
 def test_a_wrong_host_name_and_a_revoked_certificate_are_told_apart(federation, tmp_path):
-    director, folder = federation.director.folder, tmp_path / "site"
+    director = federation.director.folder
+    folder = tmp_path / "site"
     convoy("director", "invite", director, "checked", "--out", tmp_path / "invitation")
     convoy("join", tmp_path / "invitation", folder)
     convoy("director", "revoke", director, "checked")
@@ -70,7 +72,8 @@ def test_a_name_that_is_not_found_points_to_dns(federation, monkeypatch):
 
 
 def test_a_clock_that_is_off_is_measured_against_the_directors(federation, monkeypatch):
-    folder, real = federation.envoys["a"].folder, site.time.time
+    folder = federation.envoys["a"].folder
+    real = site.time.time
     monkeypatch.setattr(site.time, "time", lambda: real() - 3 * 3600)
     clock = list(site.check_site(folder, Identity.load(folder), PrivateSource(), 1))[3]
     assert clock.verdict == "warning" and "3 h behind" in clock.text

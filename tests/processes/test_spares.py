@@ -18,7 +18,8 @@ from convoyfl.protocol.messages import Blob, new_hash
 from convoyfl.transport.transfer import receive_files
 
 SIZE = 100_000
-OLD, NEW = b"o" * SIZE, b"n" * SIZE
+OLD = b"o" * SIZE
+NEW = b"n" * SIZE
 
 
 @pytest.fixture
@@ -78,7 +79,8 @@ def test_spares_give_way_before_a_transfer_is_refused(tmp_path, old, monkeypatch
 
 
 def test_a_stale_receiver_does_not_put_a_spare_in_place_of_a_file_under_way(tmp_path, old):
-    folder, blob = BlobFolder(tmp_path), Blob(new_hash(NEW).hexdigest(), SIZE)
+    folder = BlobFolder(tmp_path)
+    blob = Blob(new_hash(NEW).hexdigest(), SIZE)
     folder.make_spares([])
     folder.partial(blob.digest).write_bytes(NEW[:1000])
 
@@ -92,7 +94,8 @@ def test_a_stale_receiver_does_not_put_a_spare_in_place_of_a_file_under_way(tmp_
 
 @pytest.mark.parametrize("node_restarts", [False, True])
 def test_a_broken_transfer_into_a_spare_never_keeps_the_old_bytes(tmp_path, old, node_restarts):
-    folder, blob = BlobFolder(tmp_path), Blob(new_hash(NEW).hexdigest(), SIZE)
+    folder = BlobFolder(tmp_path)
+    blob = Blob(new_hash(NEW).hexdigest(), SIZE)
     folder.make_spares([])
 
     def receive(end):

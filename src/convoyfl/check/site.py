@@ -32,10 +32,13 @@ from convoyfl.transport.identity import Identity, split_address
 
 _PATIENCE = 10.0
 _CLOCK_OFF = 60.0  # from here on, logs are hard to match
-_LITTLE_ROOM, _NO_ROOM = 1e9, 32e6
+_LITTLE_ROOM = 1e9  # bytes: with less, the check warns
+_NO_ROOM = 32e6  # with less, it fails
 
 
 class Finding(Struct, frozen=True):
+    """The outcome of one check. Unless it is ok, its text says what to do."""
+
     check: str
     verdict: Literal["ok", "warning", "failed", "skipped"]
     text: str
@@ -49,6 +52,7 @@ def check_site(
     timeout: float,
     rule: TypeRule | None = None,
 ) -> Iterator[Finding]:
+    """All the checks, each as soon as it is done. `timeout` is for loading the private data."""
     unchecked = ["name lookup", "connection", "certificates", "clock"]
     for finding in _way_to_the_director(identity):
         unchecked.remove(finding.check)
@@ -71,7 +75,7 @@ def _way_to_the_director(identity: Identity) -> Iterator[Finding]:
         cure = "Check this machine's DNS, and director_host if it is set"
         yield Finding("name lookup", "failed", f"{host} was not found ({error}). {cure}.")
         return
-    addresses = listing(dict.fromkeys(each[4][0] for each in found))
+    addresses = listing(dict.fromkeys(address[0] for *_, address in found))
     yield Finding("name lookup", "ok", f"{host} is {addresses}.")
     yield _connection(host, port)
     try:
@@ -102,6 +106,7 @@ def _connection(host: str, port: int) -> Finding:
 
 
 async def _clock_offset(identity: Identity) -> float:
+    """Seconds by which our clock is ahead. Any answer shows that our certificate is accepted."""
     async with connect(identity, _PATIENCE) as connection:
         before = time.time()
         theirs: float = (await connection.ask(calls.GET_TIME, Empty(), _PATIENCE)).time
@@ -120,6 +125,7 @@ def check_clock(offset: float) -> Finding:
 
 
 def check_disk(folder: Path) -> Finding:
+    """Whether the folder can be written, and has room."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"!")
@@ -135,6 +141,7 @@ def check_disk(folder: Path) -> Finding:
 
 
 def check_type_names(rule: TypeRule) -> Finding:
+    """Whether the rule's types exist. A misspelt one would prohibit nothing."""
     names = [*(rule.allowed or ()), *(rule.prohibited or ())]
     for module in {name.rpartition(".")[0] for name in names} - {"", "__main__"}:
         with suppress(ImportError):  # a rule may name what only some flow will bring
@@ -149,13 +156,15 @@ def check_type_names(rule: TypeRule) -> Finding:
 
 
 def check_private_attributes(site: str, source: PrivateSource, timeout: float) -> Finding:
+    """Load them in a process of its own. Only their names and types are shown."""
     name = "private attributes"
     if not (source.function or source.mapping or source.pickled):
         cure = f"Name a callable under `{site}:` in envoy.yaml"
         return Finding(name, "warning", f"None are configured, so steps find no data. {cure}.")
     # In an empty folder, as a worker is, so that a relative path fails here as it would there.
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile() as output:
-        result, started = Path(empty, "attributes.json"), time.monotonic()
+        result = Path(empty, "attributes.json")
+        started = time.monotonic()
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "convoyfl.check.trial", site, result],
             stdin=subprocess.PIPE,
@@ -172,7 +181,8 @@ def check_private_attributes(site: str, source: PrivateSource, timeout: float) -
             finally:
                 processes.kill_group(child.pid)
         if result.exists():
-            found = listing((f"{k}: {v}" for k, v in json.loads(result.read_text()).items()), 20)
+            types = json.loads(result.read_text())
+            found = listing((f"{attribute}: {kind}" for attribute, kind in types.items()), 20)
             took = duration(time.monotonic() - started)
             return Finding(name, "ok", f"Loaded in {took}: {found or 'an empty dict'}.")
         output.seek(0)

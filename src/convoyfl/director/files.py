@@ -13,11 +13,19 @@ from convoyfl.errors import Unreachable
 from convoyfl.protocol.jobs import FIRST_FILES, site_folder
 from convoyfl.protocol.messages import ENDED, Blob, files_of, new_hash
 
-_ABANDONED_AFTER = 3600
+_ABANDONED_AFTER = 3600  # seconds
 
 
 class RunFiles:
-    """runs/ID/aggregator and runs/ID/site-*: blobs. work-ID: what the aggregator's steps wrote."""
+    """The files of all runs.
+
+    | folder               | what it holds                                          |
+    | -------------------- | ------------------------------------------------------ |
+    | `runs/ID/aggregator` | the blobs of checkpoints, broadcasts and own state     |
+    | `runs/ID/site-*`     | the blobs of one site's results                        |
+    | `uploads/*`          | a user's blobs, until their submission or resume is in |
+    | `work-ID`            | what the aggregator's steps wrote                      |
+    """
 
     def __init__(self, folder: Path, work_root: Path) -> None:
         self.root = folder
@@ -25,6 +33,7 @@ class RunFiles:
         self._folders: dict[str, dict[str | None, BlobFolder]] = {}
 
     def blobs(self, run: str, site: str | None = None) -> BlobFolder:
+        """The folder of a site's results, or with no site the aggregator's."""
         folders = self._folders.setdefault(run, {})
         if site not in folders:
             path = self.root / "runs" / run / "aggregator"
@@ -40,6 +49,7 @@ class RunFiles:
 
     @contextmanager
     def dropping_if_refused(self, owner: str, run: str) -> Iterator[None]:
+        """If the block refuses the user's request, remove what was uploaded for it."""
         try:
             yield
         except Unreachable:
@@ -49,6 +59,7 @@ class RunFiles:
             raise
 
     def drop_abandoned_uploads(self) -> None:
+        """Remove those that no request has followed for a long time."""
         for folder in self.root.glob("uploads/*"):
             with suppress(OSError):
                 touched = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
@@ -56,6 +67,7 @@ class RunFiles:
                     discard(folder)
 
     async def adopt_uploads(self, owner: str, run: str, blobs: dict[str, Blob]) -> BlobFolder:
+        """Make a user's files durable, ready for `move_in`. `Unreachable` has them sent again."""
         uploads = self.uploads(owner, run)
         if not all(map(uploads.has, blobs.values())):
             raise Unreachable("The Director restarted during the upload.")
@@ -63,6 +75,7 @@ class RunFiles:
         return uploads
 
     def move_in(self, uploads: BlobFolder, run: str, blobs: dict[str, Blob]) -> None:
+        """Move a user's files into the run's folder, durably."""
         folder = self.blobs(run)
         folder.create()
         if blobs:
@@ -73,6 +86,7 @@ class RunFiles:
             discard(uploads.path)
 
     def after_step(self, state: RunState) -> None:
+        """Call once an aggregator step is committed. The files that it replaced become spares."""
         for folder in self._folders.get(state.id, {}).values():
             folder.unclaimed.clear()
         if not state.keep_steps:
@@ -106,6 +120,7 @@ class RunFiles:
             yield self.blobs(state.id, site), files_of(result.state if result else None)
 
     def forget(self, run: str) -> None:
+        """Drop what we know of the run's folders, unless that is keeping a file from a sweep."""
         if not any(each.pins or each.unclaimed for each in self._folders.get(run, {}).values()):
             self._folders.pop(run, None)
 
@@ -114,6 +129,8 @@ class RunFiles:
         self._folders.pop(run, None)
 
     def sweep_at_start(self, journal: Journal) -> None:
+        """Remove what a crash left unfinished. A run that the journal does not know is left."""
+
         def sweep(run: str) -> bool:
             if state := journal.run(run):
                 discard(*self.root.glob(f"runs/{run}/discarded-*"))

@@ -24,7 +24,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 _PRIVATE_KEYS = ("private_attributes", "callable_func", "pickled")
 _TLS_KEYS = ("root_certificate", "private_key", "certificate")
 _TOP_KEYS = ("settings", "params", "aggregator", *_TLS_KEYS)
-# Emptied by hand, these would admit everything.
+# With its value deleted, each of these would fall back to a default that admits everything.
 _NEVER_EMPTY = {
     "users": "Write [] for none",
     "allowed_data_types": "Write [] for none",
@@ -33,12 +33,20 @@ _NEVER_EMPTY = {
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):
+    """What both kinds of node take. `docs/reference.md` says what each setting means.
+
+    Each field, here or in a subclass, is read from the file and from the environment, and is
+    checked against its type.
+    """
+
     monitoring_port: Port | None = None
     monitoring_host: str = "127.0.0.1"
     log_format: Literal["text", "json"] = "text"
 
 
 class DirectorSettings(NodeSettings, frozen=True):
+    """The `settings:` of director.yaml."""
+
     listen_host: str | None = None
     listen_port: Port | None = None
     envoy_health_check_period: Seconds = 15.0
@@ -47,6 +55,8 @@ class DirectorSettings(NodeSettings, frozen=True):
 
 
 class EnvoySettings(NodeSettings, frozen=True):
+    """The `settings:` of envoy.yaml."""
+
     director_host: str | None = None
     director_port: Port | None = None
     error_detail: Literal["safe", "full"] = "safe"
@@ -61,6 +71,7 @@ class EnvoySettings(NodeSettings, frozen=True):
         check_type_rule(self.allowed_data_types, self.prohibited_data_types)
 
     def type_rule(self, site: str) -> TypeRule | None:
+        """The site's rule on which types may leave it, or None if it has none."""
         if self.allowed_data_types is None and not self.prohibited_data_types:
             return None
         return TypeRule(f"site {site}", self.allowed_data_types, self.prohibited_data_types)
@@ -70,6 +81,8 @@ S = TypeVar("S", DirectorSettings, EnvoySettings)
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, and gives the line of a value that cannot be read."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         # YAML would let a second `settings:` silently replace the first, and its rules with it.
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -107,18 +120,14 @@ class ConfigFile:
 
     def settings(self, kind: type[S]) -> S:
         """From `settings:` (or `params:`), then from variables such as CONVOY_SHARE_OUTPUT."""
-        given, fields = self._given(), kind.__struct_fields__
+        given = self._given()
+        fields = kind.__struct_fields__
         self._check_keys(given, fields, "under settings")
         self._refuse_strays(fields)
         found = {}
         for field in msgspec.structs.fields(kind):
-            name, variable = field.name, f"CONVOY_{field.name.upper()}"
-            where, value = f"{self._path}: settings.{name}", given.get(name)
-            # An empty variable, as a template leaves it, must not cancel what the file says.
-            if os.environ.get(variable, "").strip():
-                where, value = variable, _from_environment(variable)
-            elif name not in given:
-                where = variable if variable in os.environ else ""
+            name = field.name
+            where, value = self._look_up(name, given)
             if value is not None:
                 found[name] = _converted(where, value, field.type)
             elif where and name in _NEVER_EMPTY:
@@ -128,13 +137,24 @@ class ConfigFile:
         except ValueError as error:
             raise ConvoyError(f"{self._path or 'The environment'}: {error}") from None
 
+    def _look_up(self, name: str, given: dict[str, Any]) -> tuple[str, object]:
+        """Where the setting is given, or "" if nowhere, and its value, or None if it is empty."""
+        variable = f"CONVOY_{name.upper()}"
+        # An empty variable, as a template leaves it, must not cancel what the file says.
+        if os.environ.get(variable, "").strip():
+            return variable, _from_environment(variable)
+        if name in given:
+            return f"{self._path}: settings.{name}", given[name]
+        return (variable if variable in os.environ else ""), None
+
     def _refuse_strays(self, fields: tuple[str, ...]) -> None:
         """A setting that is indented too little or too much would silently be off."""
         cure = "belongs under `settings:`, one level deep. Indent with plain spaces."
         for key, value in self._content.items():
             if key in fields:
                 raise ConvoyError(f"{self._path}: {key} {cure}")
-            if not (isinstance(value, Mapping) and value.keys() & _PRIVATE_KEYS):
+            is_a_nodes_section = isinstance(value, Mapping) and value.keys() & _PRIVATE_KEYS
+            if not is_a_nodes_section:
                 if key not in _TOP_KEYS and (hint := nearest(key.strip(), fields)):
                     raise ConvoyError(f"{self._path}: unknown key {key!r}.{hint} That {cure}")
                 self._check_keys([key], _TOP_KEYS, "at the top")
@@ -142,7 +162,7 @@ class ConfigFile:
         sections = {k: v for k, v in self._content.items() if k not in ("settings", "params")}
         for key, section in (*sections.items(), *given.items()):
             for name, value in _entries(section):
-                # One that is in force as well may stand there for an anchor's sake.
+                # If it is in force too, this is no mistake: a YAML anchor may have copied it.
                 if name in fields and (name, value) not in given.items():
                     raise ConvoyError(f"{self._path}: {name} under {key} {cure}")
 
@@ -156,6 +176,7 @@ class ConfigFile:
         return [Path(str(path)).expanduser() if path else None for path in paths]
 
     def private_source(self, name: str) -> PrivateSource:
+        """Where the private attributes of the site `name`, or of "aggregator", come from."""
         others = self._content.keys() - {name, "settings", "params", *_TLS_KEYS}
         if name not in self._content and (hint := nearest(name, others)):
             log.warning(f"{self._path} has no private attributes for {name!r}.{hint}")
@@ -163,25 +184,31 @@ class ConfigFile:
         self._check_keys(section, _PRIVATE_KEYS, f"under {name}")
         function = self._mapping(section.get("callable_func"), "callable_func")
         self._check_keys(function, ("template", "settings"), "under callable_func")
-        mapping, template = section.get("private_attributes"), function.get("template")
-        for key, path, needed in (
-            ("private_attributes", mapping, mapping),
-            ("template", template, function),
-        ):
-            if needed and not (isinstance(path, str) and "." in path):
-                raise ConvoyError(
-                    f"{self._path}: {key} under {name} must be a dotted path such as "
-                    f"`site_data.load`, not {path!r}."
-                )
+        mapping = section.get("private_attributes")
+        template = function.get("template")
+        if mapping:
+            self._require_dotted(mapping, f"private_attributes under {name}")
+        if function:
+            self._require_dotted(template, f"template under {name}")
         if mapping and template:
             log.warning(
                 f"{self._path}: {name} has both forms of private attributes; using callable_func."
             )
-        folders = [os.getcwd(), *([str(self._path.resolve().parent)] if self._path else [])]
+        folders = [os.getcwd()]
+        if self._path:
+            folders.append(str(self._path.resolve().parent))
         arguments = self._mapping(function.get("settings"), "callable_func's settings")
         return PrivateSource(folders, mapping, template, arguments, section.get("pickled"))
 
+    def _require_dotted(self, value: object, where: str) -> None:
+        if not (isinstance(value, str) and "." in value):
+            raise ConvoyError(
+                f"{self._path}: {where} must be a dotted path such as `site_data.load`, "
+                f"not {value!r}."
+            )
+
     def _given(self) -> dict[str, Any]:
+        """The settings in the file. `params:` is OpenFL's other name for them."""
         given = self._mapping(self._content.get("params"), "params")
         return given | self._mapping(self._content.get("settings"), "settings")
 
@@ -192,14 +219,16 @@ class ConfigFile:
 
     def _check_keys(self, keys: Iterable[str], known: tuple[str, ...], where: str) -> None:
         """A near miss is refused, since ignoring it could turn off a safeguard."""
-        for key in (key for key in keys if key not in known):
+        for key in keys:
+            if key in known:
+                continue
             if hint := nearest(key, known):
                 raise ConvoyError(f"{self._path}: unknown key {key!r} {where}.{hint}")
             log.warning(f"{self._path}: ignoring the unknown key {key!r} {where}.")
 
 
-def _entries(section: object) -> Iterator[tuple[Any, Any]]:
-    """Those of a section and of its subsections, but not a callable's arguments."""
+def _entries(section: object) -> Iterator[tuple[object, object]]:
+    """The keys and values of a section and of its subsections, but not a callable's arguments."""
     if isinstance(section, Mapping):
         yield from section.items()
         for key in ("settings", "params", "callable_func"):
@@ -208,6 +237,7 @@ def _entries(section: object) -> Iterator[tuple[Any, Any]]:
 
 
 def _from_environment(variable: str) -> object:
+    """Read as YAML, but for a host, since YAML would take `[::1]` for a list."""
     text = os.environ[variable]
     try:
         return text if variable.endswith("_HOST") else yaml.load(text, _Loader)
@@ -215,7 +245,7 @@ def _from_environment(variable: str) -> object:
         raise ConvoyError(f"{variable} is not valid YAML: {error}") from None
 
 
-def _converted(where: str, value: object, kind: Any) -> Any:
+def _converted(where: str, value: object, kind: object) -> Any:
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -1,4 +1,13 @@
-"""What a supervisor and its worker say to each other, and the memory that they share."""
+"""What a supervisor and its worker say to each other, and the memory that they share.
+
+| job       | sent to        | reply      |
+| --------- | -------------- | ---------- |
+| `Setup`   | either, first  | `Ready`    |
+| `Advance` | an Aggregator  | `StepDone` |
+| `Work`    | a Collaborator | `TaskDone` |
+
+Any job may get `Failed` instead, which is the worker's last reply.
+"""
 
 import struct
 from pathlib import Path
@@ -16,6 +25,7 @@ from convoyfl.protocol.messages import (
     Packed,
     Task,
     TypeRule,
+    encode,
     files_of,
     new_hash,
 )
@@ -74,6 +84,8 @@ class Cursor(Struct, frozen=True):
 
 
 class SiteInput(Struct, array_like=True):
+    """One site's result, with the step that its flow chose to go on to."""
+
     site: str
     join: str
     state: Packed
@@ -94,16 +106,24 @@ class Advance(Struct, tag=True):
 
 
 class Work(Struct, tag=True):
+    """Run a site's steps for one task, up to the join."""
+
     task: Task
-    released: str | None = None  # names the first task whose result left from this same base
+    # The fingerprint of the first task whose result left the site from this same saved state. Any
+    # other task must not draw the same random numbers.
+    released: str | None = None
 
 
 class Ready(Struct, tag=True):
+    """The flow is loaded and the node's own state restored. `notices` are for the run's owner."""
+
     notices: list[str]
     build: str  # as in `OwnState`
 
 
 class FanOut(Struct):
+    """A round to open: the sites, those that it cannot do without, and the state to send them."""
+
     sites: list[str]
     required: list[str]
     state: Packed
@@ -111,6 +131,11 @@ class FanOut(Struct):
 
 
 class StepDone(Struct, tag=True):
+    """An aggregator step has run, or with no `step`, the state was only revised.
+
+    `left_out` names the underscore attributes that cannot travel, which the checkpoint lacks.
+    """
+
     step: str | None
     cursor: Cursor
     checkpoint: Packed
@@ -126,6 +151,8 @@ class StepDone(Struct, tag=True):
 
 
 class TaskDone(Struct, tag=True):
+    """A site's steps have run. `state` is what they hand on, and `own` stays at the site."""
+
     join: str
     state: Packed
     own: OwnState
@@ -153,3 +180,9 @@ class Failed(Struct, tag=True):
 
 Job = Setup | Advance | Work
 Reply = Ready | StepDone | TaskDone | Failed
+
+
+def framed(message: Job | Reply) -> bytes:
+    """The message as it goes over the socket."""
+    body = encode(message)
+    return FRAME.pack(len(body)) + body

@@ -13,7 +13,11 @@ from convoyfl.protocol import messages as m
 from convoyfl.protocol import reports as r
 
 SERVICE = "convoyfl.Director"
-SITE, USER, INVITED = ("envoy",), ("user", "admin"), ("invited",)
+
+# The roles, as certificates name them, that may make a call.
+SITE = ("envoy",)
+USER = ("user", "admin")
+INVITED = ("invited",)
 
 _KEEPALIVE_MS = 10_000
 
@@ -52,7 +56,7 @@ SERVER_OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
 ]
 
-# The first match decides, in both directions.
+# The status under which each exception crosses. The first match decides, in both directions.
 ERRORS: list[tuple[type[Exception], grpc.StatusCode]] = [
     (PermissionError, grpc.StatusCode.PERMISSION_DENIED),
     (UnknownRun, grpc.StatusCode.NOT_FOUND),
@@ -66,7 +70,11 @@ ERRORS: list[tuple[type[Exception], grpc.StatusCode]] = [
 
 @dataclass(frozen=True)
 class Call:
-    """`read_request` and `read_reply` decode the first message; bulk calls go on with raw bytes."""
+    """One of the Director's calls, which it serves with the method of this `name`.
+
+    `read_request` and `read_reply` decode a message and check its type. A call that moves blobs
+    goes on with raw bytes after its first message.
+    """
 
     name: str
     roles: tuple[str, ...]
@@ -81,10 +89,13 @@ class Call:
 ALL: list[Call] = []
 
 
-def _call(name: str, roles: tuple[str, ...], request: Any, reply: Any) -> Call:
-    decoders = (msgspec.msgpack.Decoder(kind).decode for kind in (request, reply))
-    ALL.append(Call(name, roles, *decoders))
-    return ALL[-1]
+def _call(name: str, roles: tuple[str, ...], request: object, reply: object) -> Call:
+    """Declare a call, with the types of its messages."""
+    read_request = msgspec.msgpack.Decoder(request).decode
+    read_reply = msgspec.msgpack.Decoder(reply).decode
+    call = Call(name, roles, read_request, read_reply)
+    ALL.append(call)
+    return call
 
 
 GET_TASKS = _call("get_tasks", SITE, m.Heartbeat, m.Orders)

@@ -25,40 +25,46 @@ MALFORMED = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
 @dataclass(frozen=True)
 class Subject:
+    """What a certificate says of its holder."""
+
     name: str
     role: str
     key: str  # the fingerprint of the public key, which renewal does not change
     expires: datetime
     renew_from: datetime
-    other_names: tuple[str, ...]
+    other_names: tuple[str, ...]  # its DNS names
 
 
 def read(certificate: bytes) -> Subject:
+    """Parse a PEM certificate, without checking who signed it. May raise one of `MALFORMED`."""
     parsed = x509.load_pem_x509_certificate(certificate)
 
     def field(oid: x509.ObjectIdentifier) -> str:
         return next((str(each.value) for each in parsed.subject.get_attributes_for_oid(oid)), "")
 
-    extensions = [
-        e.value for e in parsed.extensions if isinstance(e.value, x509.SubjectAlternativeName)
-    ]
+    other_names = []
+    for extension in parsed.extensions:
+        if isinstance(extension.value, x509.SubjectAlternativeName):
+            other_names += extension.value.get_values_for_type(x509.DNSName)
     expires = parsed.not_valid_after_utc
     return Subject(
-        field(NameOID.COMMON_NAME),
-        field(NameOID.ORGANIZATIONAL_UNIT_NAME),
-        _fingerprint(parsed),
-        expires,
-        expires - LIFETIME / 2,
-        tuple(name for each in extensions for name in each.get_values_for_type(x509.DNSName)),
+        name=field(NameOID.COMMON_NAME),
+        role=field(NameOID.ORGANIZATIONAL_UNIT_NAME),
+        key=_fingerprint(parsed),
+        expires=expires,
+        renew_from=expires - LIFETIME / 2,
+        other_names=tuple(other_names),
     )
 
 
 def new_key() -> bytes:
+    """A P-256 private key, as PEM with no password."""
     key = ec.generate_private_key(ec.SECP256R1())
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def signing_request(key: bytes) -> bytes:
+    """Proves that we hold the key. It names nobody, since the Director decides name and role."""
     builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
     return builder.sign(_private(key), hashes.SHA256()).public_bytes(_PEM)
 
@@ -69,6 +75,7 @@ def belongs_to(certificate: bytes, key: bytes) -> bool:
 
 
 def is_signed_by(chain: bytes, roots: bytes) -> bool:
+    """Whether one of the roots signed the last certificate of the chain."""
     top = x509.load_pem_x509_certificates(chain)[-1]
     for root in x509.load_pem_x509_certificates(roots):
         with suppress(ValueError, TypeError, InvalidSignature):
@@ -79,6 +86,8 @@ def is_signed_by(chain: bytes, roots: bytes) -> bool:
 
 @dataclass(frozen=True)
 class Authority:
+    """The root certificate and its key, which only the Director holds."""
+
     certificate: bytes
     key: bytes
 
@@ -88,7 +97,17 @@ class Authority:
         public = _private(key).public_key()
         tag = x509.SubjectKeyIdentifier.from_public_key(public).digest.hex()[:12]
         name = _name(f"convoyfl {tag}", "authority")
-        usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+        usage = x509.KeyUsage(
+            digital_signature=True,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=True,
+            crl_sign=True,
+            encipher_only=False,
+            decipher_only=False,
+        )
         builder = (
             _builder(name, public, _AUTHORITY_LIFETIME)
             .issuer_name(name)
@@ -108,7 +127,7 @@ class Authority:
     def issue(
         self, request: bytes, name: str, role: str, lifetime: timedelta = LIFETIME, host: str = ""
     ) -> bytes:
-        """Sign the request's key. Only with `host` can the certificate serve."""
+        """Certify the request's key: as a client's, or with `host` as that server's."""
         parsed = x509.load_pem_x509_csr(request)
         public = parsed.public_key()
         if not parsed.is_signature_valid or not isinstance(public, ec.EllipticCurvePublicKey):
@@ -161,5 +180,7 @@ def _private(key: bytes) -> ec.EllipticCurvePrivateKey:
 
 
 def _fingerprint(certificate: x509.Certificate) -> str:
-    form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
-    return hashlib.sha256(certificate.public_key().public_bytes(*form)).hexdigest()
+    public = certificate.public_key().public_bytes(
+        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+    return hashlib.sha256(public).hexdigest()

@@ -27,6 +27,7 @@ from convoyfl.version import PROTOCOL, __version__
 T = TypeVar("T")
 
 _TOO_LARGE = "A message to or from the Director is over the limit of 64 MiB."
+_ON_ITS_WAY = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 
 
 class Backoff:
@@ -42,9 +43,15 @@ class Backoff:
 
 
 class Stream:
-    """One call. Every call is a stream in both directions; a simple one has one message in each."""
+    """One call. Every call is a stream in both directions; a simple one has one message in each.
 
-    def __init__(self, call: Call, rpc: Any, connection: "Connection") -> None:
+    If the Director refuses the call, each method raises what it raised (see `calls.ERRORS`). A
+    broken or silent connection raises `Unreachable`.
+    """
+
+    def __init__(
+        self, call: Call, rpc: "aio.StreamStreamCall[bytes, bytes]", connection: "Connection"
+    ) -> None:
         self._call = call
         self._rpc = rpc
         self._connection = connection
@@ -62,6 +69,7 @@ class Stream:
             raise await self._why_ended() from None
 
     async def receive(self, timeout: float | None) -> Any:
+        """The next message, of the type that `calls` gives."""
         try:
             return self._call.read_reply(await self.receive_bytes(timeout))
         except msgspec.DecodeError as error:
@@ -84,7 +92,8 @@ class Stream:
         return data
 
     async def _why_ended(self) -> Exception:
-        code, details = await self._rpc.code(), printable(await self._rpc.details() or "")
+        code = await self._rpc.code()
+        details = printable(await self._rpc.details() or "")
         for kind, known in calls.ERRORS:
             if code is known:
                 return kind(details)
@@ -98,6 +107,8 @@ class Stream:
 
 
 class Connection:
+    """Carries any number of calls at once. Get one from `connect`."""
+
     def __init__(self, identity: Identity, channel: aio.Channel) -> None:
         self.identity = identity
         self._channel = channel
@@ -109,6 +120,7 @@ class Connection:
 
     @asynccontextmanager
     async def open(self, call: Call) -> AsyncIterator[Stream]:
+        """Begin a call. It is cancelled on leaving the block."""
         rpc: Any = self._channel.stream_stream(call.path)(metadata=self._metadata)
         try:
             yield Stream(call, rpc, self)
@@ -116,6 +128,7 @@ class Connection:
             rpc.cancel()
 
     async def ask(self, call: Call, request: object, timeout: float | None = 60) -> Any:
+        """Make a call of one request and one reply."""
         async with self.open(call) as stream:
             await stream.send(request)
             return await stream.receive(timeout)
@@ -125,19 +138,20 @@ class Connection:
 
     async def renew_certificate(self) -> None:
         """Get a fresh certificate once half of this one's life has passed."""
-        identity, old = self.identity, self.identity.credentials
-        if (
-            identity.folder
-            and old
-            and certificates.read(old.certificate).renew_from < datetime.now(UTC)
-        ):
-            request = Certificate(certificates.signing_request(old.key))
-            new = (await self.ask(calls.RENEW, request)).pem
-            if certificates.read(new).expires < certificates.read(old.certificate).expires:
-                return  # the Director's clock is far behind, and this one may have expired already
-            identity.credentials = Credentials(old.root, old.key, new)
-            with suppress(OSError):  # a read-only folder: this process still has the new one
-                write_private(identity.folder / CERTIFICATE, new)
+        identity = self.identity
+        old = identity.credentials
+        if identity.folder is None or old is None:
+            return  # our own authority did not issue it
+        current = certificates.read(old.certificate)
+        if current.renew_from >= datetime.now(UTC):
+            return
+        request = Certificate(certificates.signing_request(old.key))
+        new = (await self.ask(calls.RENEW, request)).pem
+        if certificates.read(new).expires < current.expires:
+            return  # the Director's clock is far behind, and this one may have expired already
+        identity.credentials = Credentials(old.root, old.key, new)
+        with suppress(OSError):  # a read-only folder: this process still has the new one
+            write_private(identity.folder / CERTIFICATE, new)
 
 
 @asynccontextmanager
@@ -163,9 +177,6 @@ async def connect(identity: Identity, timeout: float) -> AsyncIterator[Connectio
         await channel.close()
 
 
-_ON_ITS_WAY = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
-
-
 async def persist(
     identity: Identity,
     work: Callable[[Connection], Awaitable[T]],
@@ -177,7 +188,9 @@ async def persist(
 
     A lasting cause, such as a wrong certificate, is raised at once unless `has_connected`.
     """
-    backoff, started, told = Backoff(lambda: 0.5), time.monotonic(), False
+    backoff = Backoff(lambda: 0.5)
+    started = time.monotonic()
+    told = False  # whether `notify` knows that the Director is away
     while True:
         try:
             async with connect(identity, patience or 10) as connection:

@@ -11,7 +11,11 @@ from convoyfl.errors import Unreachable
 from convoyfl.transport import certificates
 from convoyfl.transport.identity import Credentials, Identity, split_address
 
-_EXPIRED, _NOT_YET_VALID, _WRONG_HOST, _WRONG_ADDRESS = 10, 9, 62, 64  # OpenSSL's verify codes
+# OpenSSL's reasons for refusing a certificate.
+_NOT_YET_VALID = 9
+_EXPIRED = 10
+_WRONG_HOST = 62
+_WRONG_ADDRESS = 64
 
 
 def diagnose(identity: Identity, timeout: float) -> Unreachable:
@@ -24,13 +28,14 @@ def unreachable(identity: Identity, cause: str, lasting: bool = False) -> Unreac
 
 
 def _cause(identity: Identity, timeout: float) -> tuple[str, bool]:
+    """The cause, and whether it is lasting, so that trying again is unlikely to help."""
     host, port = split_address(identity.address)
     credentials = identity.credentials
-    if credentials and (
-        expiry := certificates.read(credentials.certificate).expires
-    ) < datetime.now(UTC):
-        cure = "Ask the Director's operator for a new invitation"
-        return f"our own certificate expired on {expiry:%Y-%m-%d %H:%M} UTC. {cure}", True
+    if credentials:
+        expiry = certificates.read(credentials.certificate).expires
+        if expiry < datetime.now(UTC):
+            cure = "Ask the Director's operator for a new invitation"
+            return f"our own certificate expired on {expiry:%Y-%m-%d %H:%M} UTC. {cure}", True
     try:
         with socket.create_connection((host, port), timeout) as connection:
             if credentials:
@@ -47,6 +52,7 @@ def _cause(identity: Identity, timeout: float) -> tuple[str, bool]:
 
 
 def _handshake(connection: socket.socket, host: str, credentials: Credentials) -> tuple[str, bool]:
+    """As `_cause`, for a port that takes connections."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=credentials.root.decode("ascii", "ignore"))
     context.set_alpn_protocols(["h2"])

@@ -23,19 +23,13 @@ from convoyfl.transport.identity import (
 
 
 async def join(invitation_path: Path, folder: Path, patience: float = 15) -> Card:
-    """The key is made in `folder` and stays there. Safe to repeat after a lost reply."""
-    try:
-        text = invitation_path.read_text("utf-8-sig")
-        invitation = msgspec.json.decode(text, type=InvitationFile)
-        certificates.read(invitation.certificate.encode())
-    except OSError as error:
-        raise ConvoyError(f"{invitation_path} cannot be read: {error.strerror}.") from None
-    except ValueError as error:
-        raise ConvoyError(
-            f"{invitation_path} is not an invitation as `convoy director invite` wrote it "
-            f"({error}). Ask for the file again."
-        ) from None
-    card, root = invitation.card, invitation.root.encode()
+    """Make `folder` the identity that the invitation offers, and return its card.
+
+    The key is made in the folder and never leaves it. This is safe to repeat after a lost reply.
+    """
+    invitation = _read_invitation(invitation_path)
+    card = invitation.card
+    root = invitation.root.encode()
     if (folder / AUTHORITY_KEY).exists():
         raise ConvoyError(f"{folder} belongs to a Director. Join with a folder of your own.")
     if (folder / CARD).exists():
@@ -58,3 +52,17 @@ async def join(invitation_path: Path, folder: Path, patience: float = 15) -> Car
     next_key.replace(folder / KEY)
     write_private(folder / CARD, msgspec.json.format(msgspec.json.encode(card)))
     return card
+
+
+def _read_invitation(path: Path) -> InvitationFile:
+    try:
+        invitation = msgspec.json.decode(path.read_text("utf-8-sig"), type=InvitationFile)
+        certificates.read(invitation.certificate.encode())
+    except OSError as error:
+        raise ConvoyError(f"{path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise ConvoyError(
+            f"{path} is not an invitation as `convoy director invite` wrote it "
+            f"({error}). Ask for the file again."
+        ) from None
+    return invitation

@@ -10,11 +10,17 @@ from msgspec import Struct
 from convoyfl.errors import ConvoyError
 from convoyfl.transport import certificates
 
-ROOT, KEY, CERTIFICATE, CARD = "ca.pem", "key.pem", "certificate.pem", "identity.json"
+# The files of an identity's folder.
+ROOT = "ca.pem"
+KEY = "key.pem"
+CERTIFICATE = "certificate.pem"
+CARD = "identity.json"
 AUTHORITY_KEY = "authority-key.pem"  # only a Director's folder has it
 
 
 class Card(Struct, frozen=True):
+    """What identity.json holds: the Director's address, and this member's name and role."""
+
     address: str
     name: str
     role: str
@@ -31,12 +37,15 @@ class InvitationFile(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Credentials:
+    """All that mutual TLS needs, as PEM: the authority's certificate, our key and ours."""
+
     root: bytes
     key: bytes
     certificate: bytes
 
     @classmethod
     def read(cls, root: Path, key: Path, certificate: Path) -> "Credentials":
+        """Raises `ConvoyError` if a file is unreadable or malformed, or the key is another's."""
         try:
             found = cls(root.read_bytes(), key.read_bytes(), certificate.read_bytes())
             certificates.read(found.root)
@@ -56,6 +65,8 @@ class Credentials:
 
 @dataclass
 class Identity:
+    """All that a site or user needs to connect. Plaintext is refused beyond loopback."""
+
     address: str
     name: str
     credentials: Credentials | None  # None for plaintext
@@ -63,12 +74,13 @@ class Identity:
     role: str = ""
 
     def __post_init__(self) -> None:
-        host = split_address(self.address)[0]
+        host, _ = split_address(self.address)
         if self.credentials is None:
             require_loopback(host)
 
     @classmethod
     def load(cls, folder: Path) -> "Identity":
+        """Read a folder that `convoy join` made. Raises `ConvoyError` if it is not a sound one."""
         folder = folder.expanduser().absolute()
         try:
             card = msgspec.json.decode((folder / CARD).read_bytes(), type=Card)
@@ -87,15 +99,13 @@ class Identity:
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """The host and port of HOST:PORT. An IPv6 host is given in brackets, and returned without."""
     host, _, port = address.rpartition(":")
     bare = host.strip("[]")
-    if (
-        not bare
-        or "/" in host
-        or not port.isdecimal()
-        or int(port) > 65535
-        or (":" in bare == host)
-    ):
+    lacks_brackets = ":" in host and bare == host
+    is_host = bool(bare) and "/" not in host and not lacks_brackets
+    is_port = port.isdecimal() and int(port) <= 65535
+    if not (is_host and is_port):
         raise ValueError(f"An address is HOST:PORT, such as fl.example.org:50051, not {address!r}.")
     return bare, int(port)
 

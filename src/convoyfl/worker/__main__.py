@@ -1,3 +1,5 @@
+"""A worker's start: `python -m convoyfl.worker CHANNEL LIFELINE PULSE STACK`."""
+
 import sys
 
 from convoyfl.linux import reaper

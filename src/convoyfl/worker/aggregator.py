@@ -11,7 +11,7 @@ from convoyfl.codec.refusal import Refused, leaving_out
 from convoyfl.flow.joins import advice, fan_outs, verdict
 from convoyfl.flow.joins.reading import Attendance
 from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
-from convoyfl.flow.spec import blank
+from convoyfl.flow.spec import FLSpec, blank
 from convoyfl.flow.transitions import filtered_out, is_public
 from convoyfl.protocol.jobs import (
     Advance,
@@ -31,6 +31,8 @@ from convoyfl.worker.role import Role
 
 
 class AggregatorRole(Role):
+    """Holds the aggregator's copy of the flow from step to step."""
+
     def __init__(self, setup: Setup, pulse: Pulse) -> None:
         super().__init__(setup, pulse)
         self._side = AggregatorSide(self._flow, self._own.private, pulse.enter)
@@ -42,7 +44,9 @@ class AggregatorRole(Role):
         )
 
     def do(self, job: Advance) -> StepDone | Failed:
-        side, step = self._side, None
+        """Replies `Failed`, and runs nothing, if a join cannot do without the absent sites."""
+        side = self._side
+        step = None
         if job.initial:
             vars(self._flow).update(self._load(job.initial))
         updates = self._merged(job.updates)
@@ -51,7 +55,8 @@ class AggregatorRole(Role):
             cursor = self._revise(job.cursor, updates)
             sites = side.sites(cursor, "The resumed round")
         else:
-            step, inputs = job.cursor.step or "", None
+            step = job.cursor.step or ""
+            inputs = None
             if job.inputs is not None:
                 step = agreed_join({each.site: each.join for each in job.inputs})
                 if job.absent and (reason := self._objection(job, step)):
@@ -62,7 +67,7 @@ class AggregatorRole(Role):
                     inputs = Inputs(map(self._input, job.inputs), job.absent)
             self._blob_store.settle()
             cursor, sites = side.step(step, inputs)
-            del inputs
+            del inputs  # so that their memory is free before the new state is encoded
         self._pulse.finish()
         fan_out = self._fan_out(cursor, sites, is_new=step is not None) if sites else None
         checkpoint, left_out = self._checkpoint()
@@ -86,14 +91,19 @@ class AggregatorRole(Role):
         return advice.in_an_absence(join, doubt, job.absent, calls) if doubt else None
 
     def _merged(self, updates: list[Packed]) -> dict[str, Any]:
-        """One that later ones wholly replace is not loaded, since it may be what failed to."""
+        """The attributes of all the updates, where later ones win.
+
+        An update that later ones wholly replace is not loaded. Its failing to load may be the very
+        reason for them.
+        """
         merged: dict[str, Any] = {}
         for update in reversed(updates):
             if not merged or not merged.keys() >= set(attribute_names(update, self._blob_store)):
                 merged = self._load(update) | merged
         return merged
 
-    def _input(self, given: SiteInput) -> Any:
+    def _input(self, given: SiteInput) -> FLSpec:
+        """A site's result as the join sees it: a flow with the attributes that it handed on."""
         try:
             attributes = self._load(given.state, self._folder_of(given.site))
         except Refused as refused:
@@ -102,10 +112,15 @@ class AggregatorRole(Role):
         return blank(self._class, self._runtime, public | {"input": given.site})
 
     def _revise(self, cursor: Cursor, updates: dict[str, Any]) -> Cursor:
+        """Apply a resume's `update=`. The cursor that is returned filters new attributes too."""
         attributes = vars(self._flow)
         private = self._side.private
         private.update({name: updates[name] for name in updates.keys() & private.keys()})
-        updates = {k: v for k, v in updates.items() if k in attributes or k not in private}
+        updates = {
+            name: value
+            for name, value in updates.items()
+            if name in attributes or name not in private
+        }
         added = [name for name in updates if name not in attributes]
         for name in added:
             print(f"update= adds the new attribute {name!r}.{nearest(name, attributes)}")
@@ -113,9 +128,11 @@ class AggregatorRole(Role):
         return replace(cursor, withheld=cursor.withheld + filtered_out(added, cursor.filter))
 
     def _fan_out(self, cursor: Cursor, sites: list[str], is_new: bool) -> FanOut:
-        """One that a resume hands over again may have gained a `require=`, so its join decides."""
+        """Encode the broadcast. `is_new` is False when a resume hands the same round over again."""
         self._guard.protect(self._side.private)
         required = sites if cursor.require == "all" else list(cursor.require or [])
+        # The source of a resumed round may have gained a `require=` that its cursor lacks. So that
+        # round is not held to all sites here, and `_objection` decides at the join.
         awaits_all = is_new and cursor.require is None and self._is_positional(cursor.step)
         state = self._pack(self._side.broadcast(cursor), self._guard)
         return FanOut(sites, required, state, awaits_all)

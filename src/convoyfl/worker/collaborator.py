@@ -14,14 +14,19 @@ from convoyfl.worker.role import Role
 
 
 class CollaboratorRole(Role):
+    """Holds one site's copy of the flow from round to round."""
+
     def __init__(self, setup: Setup, pulse: Pulse) -> None:
         super().__init__(setup, pulse)
         self._flow.input = setup.site or ""
         self._side = SiteSide(self._flow, self._own.private, pulse.enter)
 
     def do(self, job: Work) -> TaskDone:
-        side, task = self._side, job.task
+        side = self._side
+        task = job.task
         fingerprint = self._receive(task)
+        # If two different results left with the same random numbers, subtracting one from the other
+        # would cancel the flow's privacy noise.
         is_another_task = job.released not in (None, fingerprint)
         with self._own.reseeded(fingerprint.encode()) if is_another_task else nullcontext():
             started = time.monotonic()

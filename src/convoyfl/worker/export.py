@@ -27,6 +27,7 @@ from convoyfl.recovery.keeper import saved_private_attributes
 
 
 def export(bundle: Bundle, own: OwnState, blobs: Path, out: Path) -> None:
+    """The flow's own classes go into the pickle whole, so that its source is not needed either."""
     with tempfile.TemporaryDirectory() as folder:
         install(bundle, Path(folder))
         sys.path += [*own.import_path, os.getcwd()]
@@ -48,13 +49,15 @@ def pickled(attributes: dict[str, Any]) -> bytes:
     return _checked(portable, _StateDictPickler)
 
 
-def _portable(name: str, value: Any) -> Any:
-    """Say what the attribute loses. It is None if even that does not help."""
-    if problem := _problem(value, cloudpickle.Pickler):
-        if _problem(value, _StateDictPickler):
-            print(f"self.{name} cannot be pickled ({problem}), so None stands in its place.")
-            return None
-        print(f"self.{name} cannot be pickled whole ({problem}), so it comes with a state_dict().")
+def _portable(name: str, value: object) -> object:
+    """The value, or None if not even a `state_dict()` can stand for it. Prints what is lost."""
+    problem = _problem(value, cloudpickle.Pickler)
+    if problem is None:
+        return value
+    if _problem(value, _StateDictPickler):
+        print(f"self.{name} cannot be pickled ({problem}), so None stands in its place.")
+        return None
+    print(f"self.{name} cannot be pickled whole ({problem}), so it comes with a state_dict().")
     return value
 
 
@@ -67,7 +70,7 @@ class _StateDictPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _problem(value: Any, pickler: type[pickle.Pickler]) -> Exception | None:
+def _problem(value: object, pickler: type[pickle.Pickler]) -> Exception | None:
     try:
         _checked(value, pickler)
     except Exception as error:
@@ -75,7 +78,7 @@ def _problem(value: Any, pickler: type[pickle.Pickler]) -> Exception | None:
     return None
 
 
-def _checked(value: Any, pickler: type[pickle.Pickler]) -> bytes:
+def _checked(value: object, pickler: type[pickle.Pickler]) -> bytes:
     """A pickle that was also loaded again: Opacus's optimizer makes one that cannot be."""
     file = io.BytesIO()
     pickler(file).dump(value)

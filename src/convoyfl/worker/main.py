@@ -12,7 +12,7 @@ import msgspec
 from convoyfl.linux import processes, tuning
 from convoyfl.protocol import jobs
 from convoyfl.protocol.jobs import Job, Reply, Setup
-from convoyfl.protocol.messages import encode, heartbeat_period
+from convoyfl.protocol.messages import heartbeat_period
 from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import failure_from
 from convoyfl.worker.role import Role
@@ -21,6 +21,8 @@ _decode_job = msgspec.msgpack.Decoder(Job).decode
 
 
 class Channel:
+    """The worker's end of the socket to its supervisor."""
+
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
@@ -28,25 +30,31 @@ class Channel:
         self._pid = os.getpid()
 
     def receive(self) -> Job | None:
+        """Wait for the next job. None if the supervisor has closed its end."""
         try:
             header = self._reader.read(jobs.FRAME.size)
         except ConnectionError:
             return None
-        return _decode_job(self._reader.read(*jobs.FRAME.unpack(header))) if header else None
+        if not header:
+            return None
+        (length,) = jobs.FRAME.unpack(header)
+        return _decode_job(self._reader.read(length))
 
     def send(self, reply: Reply) -> None:
+        """What the steps printed goes first."""
         for stream in (sys.__stdout__, sys.__stderr__):
             with suppress(ValueError, OSError, AttributeError):  # a step may have closed it
                 stream.flush()  # type: ignore[union-attr]
         if os.getpid() != self._pid:  # a step forked, and its child ran on into our code
             os._exit(0)
-        body = encode(reply)
-        self._socket.sendall(jobs.FRAME.pack(len(body)) + body)
+        self._socket.sendall(jobs.framed(reply))
 
 
 def serve(channel_descriptor: int, pulse_descriptor: int, stack_descriptor: int) -> None:
+    """The whole life of a worker. `node.supervisor.launch` says what the descriptors are."""
     _prepare_process(stack_descriptor)
-    channel, pulse = Channel(channel_descriptor), Pulse(pulse_descriptor)
+    channel = Channel(channel_descriptor)
+    pulse = Pulse(pulse_descriptor)
     setup = channel.receive()
     if not isinstance(setup, Setup):
         return
@@ -76,7 +84,7 @@ def _role_for(setup: Setup, pulse: Pulse) -> Role:
 
 
 def _prepare_process(stack_descriptor: int) -> None:
-    del sys.argv[1:]
+    del sys.argv[1:]  # the flow's top level may parse them
     faulthandler.enable(stack_descriptor)
     faulthandler.register(processes.stack_signal(), stack_descriptor)
     # A core file would put private data wherever the system keeps those.

@@ -21,12 +21,15 @@ from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import source_words, without_quoted
 from convoyfl.worker.sources import participant_from
 
-_SITE_COPIES = 1024 * limits.MIB
+_SITE_COPIES = 1024 * limits.MIB  # of each round's new files, read into memory and not mapped
 
 
 class Role(ABC):
+    """Making one imports the flow, loads the private attributes and restores the own state."""
+
     def __init__(self, setup: Setup, pulse: Pulse) -> None:
-        experiment, bundle = setup.experiment, setup.experiment.bundle
+        experiment = setup.experiment
+        bundle = experiment.bundle
         self._setup = setup
         self._pulse = pulse
         self._blob_store = BlobStore(
@@ -41,7 +44,9 @@ class Role(ABC):
         self._told_unsaved: set[str] = set()
 
     def _import(self) -> tuple[FLSpec, Callable[[], dict[str, Any]]]:
-        setup, bundle = self._setup, self._setup.experiment.bundle
+        """A blank flow, and the function that builds the private attributes."""
+        setup = self._setup
+        bundle = setup.experiment.bundle
         flow_class = install(bundle, Path(os.environ["TMPDIR"], "source"))
         participant = participant_from(setup.private, setup.site or AGGREGATOR, bundle)
         return blank(flow_class, self._runtime, {}), participant.load_private_attributes
@@ -51,16 +56,21 @@ class Role(ABC):
         """Carry out one of the jobs that this role is sent."""
 
     def ready(self) -> Ready:
-        return Ready(self._notices(), self._own.build)
+        return Ready(list(self._differing_constants()), self._own.build)
 
-    def _notices(self) -> list[str]:
-        node = self._setup.site or "the aggregator"
-        return [
-            f"{name} is computed at the top level, and comes out differently at {node}"
-            + (" than " if self._setup.safe_errors else f": {ours}, and not ")
-            + f"{theirs} as it did for you. If it should be the same, make it a flow attribute."
-            for name, theirs, ours in differing_numbers(self._setup.experiment.bundle)
-        ]
+    @property
+    def _node(self) -> str:
+        return self._setup.site or "the aggregator"
+
+    def _differing_constants(self) -> Iterator[str]:
+        """A notice for each. The value here may come from data, so safe errors leave it out."""
+        for name, theirs, ours in differing_numbers(self._setup.experiment.bundle):
+            contrast = " than" if self._setup.safe_errors else f": {ours}, and not"
+            yield (
+                f"{name} is computed at the top level, and comes out differently at {self._node}"
+                f"{contrast} {theirs} as it did for you. If it should be the same, make it a flow "
+                "attribute."
+            )
 
     def news(self, own: OwnState) -> Iterator[str]:
         """Says, once, what a restart would miss, while there is still time to change the flow."""
@@ -69,11 +79,11 @@ class Role(ABC):
             words = source_words(self._setup.experiment.bundle)
             shown = own.unsaved[name]
             if self._setup.safe_errors:
-                attribute = name.partition(".")[2]  # `setattr` can make one of data
-                shown = shown if attribute in words else shown.replace(attribute, "...", 1)
+                attribute = name.partition(".")[2]
+                if attribute not in words:  # with `setattr`, its name may have been made from data
+                    shown = shown.replace(attribute, "...", 1)
                 shown = without_quoted(shown, words)
-            node = self._setup.site or "the aggregator"
-            yield f"A restart of {node} would fail just now: {shown}"
+            yield f"A restart of {self._node} would fail just now: {shown}"
 
     def _load(self, packed: Packed, first: Path | None = None) -> dict[str, Any]:
         return load(packed, self._blob_store, self._vocabulary, first)

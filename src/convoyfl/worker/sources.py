@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from convoyfl.codec.grammar import FLOW_MODULE, SCRIPT_MODULE
@@ -18,6 +19,7 @@ from convoyfl.protocol.messages import Bundle
 
 
 def participant_from(source: PrivateSource, name: str, bundle: Bundle) -> Participant:
+    """Import what the configuration names. The callable is not called yet."""
     if source.pickled:
         import cloudpickle
 
@@ -36,7 +38,7 @@ def participant_from(source: PrivateSource, name: str, bundle: Bundle) -> Partic
     return participant
 
 
-def script_class(name: str, pickled: bytes) -> Any:
+def script_class(name: str, pickled: bytes) -> object:
     """A class from the script that started a test federation: the shipped one, else a copy."""
     import cloudpickle
 
@@ -47,6 +49,8 @@ def script_class(name: str, pickled: bytes) -> Any:
 
 
 class _Resolver:
+    """Turns the configuration's dotted names into the objects that they name."""
+
     def __init__(self, import_path: list[str], bundle: Bundle) -> None:
         self._path = import_path
         self._shipped = {module.name: module.source for module in bundle.modules}
@@ -84,22 +88,28 @@ class _Resolver:
             )
         except ModuleNotFoundError as error:
             if module.startswith(error.name or ""):
-                return False
-            raise
+                return False  # a package above it is missing
+            raise  # a package above it is there, but fails to import
 
-    def _import(self, name: str) -> Any:
+    def _import(self, name: str) -> ModuleType:
         """The operator's file wins over one of the same name that came with the flow."""
-        spec = (
-            importlib.machinery.PathFinder.find_spec(name, self._path) if "." not in name else None
-        )
-        if name not in self._shipped or spec is None or spec.loader is None or not spec.origin:
+        operators_file = self._differing_file(name)
+        if operators_file is None:
             return importlib.import_module(name)
-        if Path(spec.origin).read_text("utf-8-sig").strip() == self._shipped[name].strip():
-            return importlib.import_module(name)
-        alias = f"__site_{name}__"
+        alias = f"__site_{name}__"  # the flow's steps keep their own module under the plain name
         if alias not in sys.modules:
-            spec = importlib.util.spec_from_file_location(alias, spec.origin)
+            spec = importlib.util.spec_from_file_location(alias, operators_file)
             assert spec and spec.loader
             sys.modules[alias] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[alias])
         return sys.modules[alias]
+
+    def _differing_file(self, name: str) -> str | None:
+        """The operator's file for a top-level module that the flow brought with other source."""
+        if "." in name or name not in self._shipped:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, self._path)
+        if spec is None or spec.loader is None or not spec.origin:
+            return None
+        source = Path(spec.origin).read_text("utf-8-sig")
+        return spec.origin if source.strip() != self._shipped[name].strip() else None

@@ -12,6 +12,7 @@ SECONDS_BUCKETS = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600)
 
 
 def node_registry(role: str, folder: Path) -> CollectorRegistry:
+    """A registry with the process's use, its release and its free disk, for a node to add to."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     build = Info("convoy_build", "The node's role and release.", registry=registry)

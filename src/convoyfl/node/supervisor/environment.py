@@ -19,11 +19,15 @@ from convoyfl.linux.files import try_lock
 from convoyfl.protocol.messages import Bundle
 from convoyfl.text import bounded, listing
 
-_PYTHON, _DONE = "bin/python", "requirements.txt"  # which is written last
+# In a virtual environment of ours.
+_PYTHON = "bin/python"
+_DONE = "requirements.txt"  # written last, so it shows that the environment is whole
 
 
 @dataclass
 class Environment:
+    """The Python that a flow's worker should run on, or the `problem` that there is none."""
+
     python: str = sys.executable
     problem: str = ""  # what is missing
     cannot_import: bool = True  # False if that is only listed, and the flow may do without it
@@ -37,6 +41,10 @@ async def prepare(
     folder: Path,
     on_install: Callable[[], None] = lambda: None,
 ) -> Environment:
+    """Find a Python that has what the bundle needs. If we `may_install`, build one in `folder`.
+
+    `node` names this node in messages. `on_install` is called before a build, which takes long.
+    """
     missing, outdated = await asyncio.to_thread(_survey, bundle)
     if may_install and (requirements := _to_install(bundle, missing, outdated)):
         return await _install(requirements, node, _home(folder, requirements), on_install)
@@ -49,9 +57,8 @@ async def prepare(
         f"ModuleNotFoundError: {node} lacks the package {listing(missing)}, which the flow needs. "
         "Its operator can install it, or set install_requirements: true."
     )
-    return Environment(
-        sys.executable, problem, not missing.keys().isdisjoint(bundle.needs), notices
-    )
+    cannot_import = any(package in bundle.needs for package in missing)
+    return Environment(sys.executable, problem, cannot_import, notices)
 
 
 def python_for(bundle: Bundle, folder: Path) -> str:
@@ -61,16 +68,24 @@ def python_for(bundle: Bundle, folder: Path) -> str:
 
 
 def _to_install(bundle: Bundle, missing: dict[str, str], outdated: dict[str, str]) -> list[str]:
+    """Nothing if all is there. Else all that the flow lists too, so that pip keeps to its pins."""
     wanted = [requirement for requirement in (*missing.values(), *outdated) if requirement]
-    return [*dict.fromkeys([*bundle.requirements, *wanted])] if wanted else []
+    if not wanted:
+        return []
+    return list(dict.fromkeys([*bundle.requirements, *wanted]))
 
 
 def _home(folder: Path, requirements: list[str]) -> Path:
+    """Runs that need the same packages share one environment."""
     return folder / hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
 
 
 def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
-    """What is missing, with what to install, and what is here in another version than asked."""
+    """Compare this Python's packages with what the bundle needs.
+
+    Returns each missing package with the requirement that would install it, and each requirement
+    that is not met with the version that is here.
+    """
     importlib.invalidate_caches()
     missing = {
         package: requirement
@@ -97,10 +112,14 @@ def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
-            pinned = (
-                p for p, pin in missing.items() if canonicalize_name(pin.split("=")[0] or p) == name
+            # It may be there already under the name that the flow imports, as `sklearn` is for
+            # `scikit-learn`. The listed requirement then takes the place of that one's pin.
+            imported_as = (
+                package
+                for package, pin in missing.items()
+                if canonicalize_name(pin.split("=")[0] or package) == name
             )
-            missing[next(pinned, requirement.name)] = text
+            missing[next(imported_as, requirement.name)] = text
         else:
             if not requirement.specifier.contains(version, prereleases=True):
                 outdated[text] = f"{name} {version}"
@@ -111,7 +130,9 @@ async def _install(
     requirements: list[str], node: str, home: Path, on_install: Callable[[], None]
 ) -> Environment:
     """A virtual environment that sees this node's packages but cannot change them."""
-    python, done, folder = home / _PYTHON, home / _DONE, home.parent
+    python = home / _PYTHON
+    done = home / _DONE
+    folder = home.parent
     if done.exists():
         return Environment(str(python))
     on_install()
@@ -153,6 +174,7 @@ async def _turn_to_build(home: Path) -> AsyncIterator[int]:
 
 
 async def _pip_install(python: Path, requirements: list[str], lock: int) -> tuple[bool, bytes]:
+    """Whether pip succeeded, and its output. It holds the `lock` too, in case it outlives us."""
     pip = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "pip", "--python", python, "install", "--no-input", "--"),
         *requirements,
@@ -163,7 +185,7 @@ async def _pip_install(python: Path, requirements: list[str], lock: int) -> tupl
         pass_fds=[lock],
     )
     try:
-        output = (await pip.communicate())[0]
+        output, _ = await pip.communicate()
     except asyncio.CancelledError:
         processes.kill_group(pip.pid)
         await pip.wait()

@@ -1,4 +1,9 @@
-"""Finds a worker's processes when even its reaper was killed."""
+"""Finds a worker's processes when even its reaper was killed.
+
+Each worker has a temporary folder with a random name. That name is its *mark*: a variable in its
+environment, which all that it starts inherits. A link in the node's folder notes the mark, so that
+the node's next start can still find them.
+"""
 
 import secrets
 import shutil
@@ -25,12 +30,16 @@ def record(folder: Path) -> Path:
 
 
 def forget(folder: Path, scratch: Path) -> None:
+    """Undo `record`, once the worker's processes are gone."""
     shutil.rmtree(scratch, ignore_errors=True)
     (folder / scratch.name).unlink(missing_ok=True)
 
 
 def kill_marked(marks: set[str]) -> None:
-    """Blocks while the `trackers` among them clean up after the others."""
+    """Kill each process with one of these marks.
+
+    The `trackers` among them get some time to clean up after the others, and this blocks meanwhile.
+    """
     deadline = time.monotonic() + trackers.GRACE
     while True:
         has_spared = False

@@ -7,6 +7,8 @@ from convoyfl.node import background
 
 
 class Turns:
+    """A queue of work. `on_idle` is called whenever the last of it has ended."""
+
     def __init__(self, on_idle: Callable[[], object] = lambda: None) -> None:
         self._tasks: set[asyncio.Future[None]] = set()
         self._on_idle = on_idle
@@ -16,7 +18,10 @@ class Turns:
         return bool(self._tasks)
 
     def add(self, work: Callable[[], Awaitable[None]]) -> asyncio.Future[None]:
-        """Cancelling the task ends that work, and leaves the order of the rest as it is."""
+        """Run `work` once all that was added before has ended. If it raises, the node stops.
+
+        Cancelling the task that is returned ends that work, and leaves the order of the rest.
+        """
         earlier = set(self._tasks)
 
         async def in_turn() -> None:
@@ -30,10 +35,12 @@ class Turns:
         return task
 
     async def wait(self) -> None:
+        """Until no work is left, also of what is added meanwhile."""
         while self._tasks:
             await asyncio.wait(self._tasks)
 
     async def cancel(self) -> None:
+        """Cancel all the work, and wait until it has ended."""
         for task in self._tasks:
             task.cancel()
         await self.wait()

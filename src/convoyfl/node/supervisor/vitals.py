@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class Probe:
+    """Takes the readings of one worker. None of them raises."""
+
     def __init__(self, reaper: int, pulse: mmap.mmap) -> None:
         self._reaper = reaper
         self._pulse = pulse
@@ -30,33 +32,41 @@ class Probe:
         self._own = Usage()
         self._others: list[Usage] = []
         self._seen_running = Counter[int]()
-        self.memory = 0
+        self.memory = 0  # bytes, when last seen
 
     def beats(self) -> int:
-        return int(jobs.BEAT.unpack_from(self._pulse)[0])
+        """How many heartbeats there have been."""
+        count, _, _ = jobs.BEAT.unpack_from(self._pulse)
+        return int(count)
 
     def step(self) -> tuple[int, str | None]:
+        """How many steps have begun, and the one that is running."""
         begun, name = jobs.STEP.unpack_from(self._pulse, jobs.BEAT.size)
         return begun, name.decode(errors="replace") or None
 
     def worker(self) -> psutil.Process | None:
-        pid = jobs.BEAT.unpack_from(self._pulse)[1]
+        """None until it has said which process it is."""
+        _, pid, _ = jobs.BEAT.unpack_from(self._pulse)
         if self._worker is None and pid:
             self._worker = _first(lambda: psutil.Process(pid))
         return self._worker
 
     def work(self, busy: bool) -> Usage:
+        """The work done so far by the worker and all that it started. `busy` if it has a job."""
         before = self._own
         if worker := self.worker():
-            self._own = self._work_of(worker, heartbeat=jobs.BEAT.unpack_from(self._pulse)[2])
+            _, _, heartbeat = jobs.BEAT.unpack_from(self._pulse)
+            self._own = self._work_of(worker, heartbeat)
             self.memory = _first(lambda: worker.memory_info().rss) or self.memory
-        if busy and self._own.cpu == before.cpu:  # else the search of all processes is spared
+        # Finding its children means reading every process, so only if the worker itself is still.
+        if busy and self._own.cpu == before.cpu:
             family = _first(lambda: psutil.Process(self._reaper).children(recursive=True))
             if family is None:
                 self._others = [Usage(None, None)]
             else:
                 self._others = [self._work_of(each, 0) for each in family if each != worker]
         everyone = self._own, *self._others
+        # A total that leaves somebody out is no reading at all.
         cpus = [each.cpu for each in everyone if each.cpu is not None]
         moves = [each.moved for each in everyone if each.moved is not None]
         cpu = sum(cpus) if len(cpus) == len(everyone) else None
@@ -66,6 +76,7 @@ class Probe:
         return Usage(cpu, moved, self._own.wakeups)
 
     def _work_of(self, process: psutil.Process, heartbeat: int) -> Usage:
+        """Without the work of the thread `heartbeat`, where the readings can tell it apart."""
         cpu = _first(
             lambda: _cpu_of_threads(process, heartbeat) + (_first(lambda: _reaped(process)) or 0),
             lambda: sum(process.cpu_times()[:4]),  # which counts the heartbeat's trickle too
@@ -81,11 +92,14 @@ class Probe:
         return Usage(cpu, moved, _first(lambda: _wakeups(process.pid)) or 0)
 
     def _times_seen_running(self, process: psutil.Process) -> float:
-        self._seen_running[process.pid] += process.status() == psutil.STATUS_RUNNING
+        """The last resort for CPU time: a count that rises whenever we find the process at work."""
+        if process.status() == psutil.STATUS_RUNNING:
+            self._seen_running[process.pid] += 1
         return self._seen_running[process.pid]
 
 
 def _first(*readings: Callable[[], T]) -> T | None:
+    """The value of the first reading that does not raise."""
     for reading in readings:
         with suppress(Exception):
             return reading()
@@ -98,6 +112,7 @@ def _cpu_of_threads(process: psutil.Process, heartbeat: int) -> float:
 
 
 def _reaped(process: psutil.Process) -> float:
+    """The CPU time of its children that have ended."""
     times = process.cpu_times()
     return times.children_user + times.children_system
 
