@@ -94,7 +94,7 @@ def test_a_site_cannot_touch_anothers_task_or_what_its_own_does_not_name(federat
     outsider.name = "a"
     (secret,) = (federation.director.folder / "runs" / run.id / "aggregator").iterdir()
     for identity, call, request in [
-        (outsider, calls.GET_EXPERIMENT, m.Invitation(run.id, 1, "user")),
+        (outsider, calls.GET_EXPERIMENT, m.Assignment(run.id, 1, "user")),
         (outsider, calls.GET_BLOBS, m.Fetch(task, [], 1024)),
         (outsider, calls.PUT_BLOBS, m.Offer(run.id, task, [])),
         (insider, calls.GET_BLOBS, m.Fetch(task, [(secret.name, 0)], 1024)),
