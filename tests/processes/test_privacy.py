@@ -1,5 +1,6 @@
 """Nothing leaves a node but what its steps hand on and its operator allows."""
 
+import os
 import secrets
 
 import numpy as np
@@ -8,6 +9,7 @@ from flows.leaky import Leaky
 from flows.scripted import Scripted
 from support import convoy, failure_of, files_holding, finish, start, until_all_wait
 
+import convoyfl
 from convoyfl import Aggregator, Collaborator, ExperimentFailed, FederatedRuntime, Policy
 from convoyfl.testing import Federation
 
@@ -76,6 +78,12 @@ def test_what_was_kept_back_is_there_for_the_sites_operator(hospital):
 )
 def test_a_mistake_about_a_name_in_the_source_reads_in_full(hospital, route, message):
     assert message in str(failure_of(hospital, leaky(route)))
+
+
+def test_a_traceback_shows_the_flows_frames_and_none_of_ours(hospital):
+    text = failure_of(hospital, leaky("include")).error_traceback
+    assert "in leak" in text and "FlowError: " in text
+    assert os.path.dirname(convoyfl.__file__) not in text
 
 
 def test_a_private_object_under_another_name_is_a_policy_failure(hospital):

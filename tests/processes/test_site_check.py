@@ -1,6 +1,7 @@
 """`convoy envoy check` finds each thing that keeps a site from working."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -10,6 +11,7 @@ import pytest
 from support import convoy, is_alive, until, write
 from support.services import hold_port
 
+import convoyfl
 from convoyfl.check import site
 from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.transport.identity import Identity
@@ -105,7 +107,7 @@ def test_a_broken_callable_fails_with_its_cause(tmp_path, monkeypatch, body, wor
     monkeypatch.chdir(tmp_path)
     found = try_loading(tmp_path, body)
     assert found.verdict == "failed" and words in found.text + found.detail
-    assert "trial.py" not in found.detail
+    assert os.path.dirname(convoyfl.__file__) not in found.detail
 
 
 def test_a_callable_that_hangs_is_given_up(tmp_path):

@@ -2,6 +2,8 @@
 
 import ast
 import asyncio
+import ctypes
+import errno
 import fcntl
 import os
 import runpy
@@ -16,7 +18,7 @@ import convoyfl
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.disk.blobs import BlobFolder
 from convoyfl.disk.files import write_private
-from convoyfl.linux import files, processes
+from convoyfl.linux import files, page_cache, processes
 from convoyfl.transport.transfer import read_chunks, receive_files
 
 PACKAGE = Path(convoyfl.__file__).parent
@@ -76,6 +78,7 @@ def plain_python(monkeypatch):
     """As conda-forge and uv build it."""
     monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.delattr(os, "pidfd_open", raising=False)
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
 
 
 def test_a_memory_file_needs_nothing_from_pythons_build(plain_python):
@@ -96,6 +99,14 @@ def test_an_exit_is_seen_with_nothing_from_pythons_build(plain_python):
         processes.exit_descriptor(child.pid)
 
 
+def test_cached_bytes_are_recognised_with_nothing_from_pythons_build(tmp_path, plain_python):
+    (tmp_path / "file").write_bytes(bytes(100_000))
+    with open(tmp_path / "file", "rb") as file:
+        is_cached = page_cache.is_cached(file.fileno(), 50_000, 50_000)
+    assert is_cached or ctypes.get_errno() == errno.EOPNOTSUPP  # as some file systems answer
+    assert not page_cache.is_cached(-1, 0, 1)
+
+
 @pytest.fixture
 def laptop(monkeypatch):
     """Takes away what Windows lacks, and makes syncing as strict as it is there."""
@@ -106,13 +117,14 @@ def laptop(monkeypatch):
         assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
         fsync(descriptor)
 
+    monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setattr(os, "fsync", strict_fsync)
     monkeypatch.delattr(os, "O_DIRECTORY")
     monkeypatch.setattr("convoyfl.linux.libc.library", None)
     for module in MODULES:
         monkeypatch.setitem(sys.modules, module, None)
     for module, names in NAMES.items():
-        for name in names:
+        for name in names - {"sched_getaffinity"}:  # Python's own thread pool relies on that one
             monkeypatch.delattr(f"{module}.{name}", raising=False)
 
 

@@ -1,8 +1,8 @@
 """Calls the C library of the machine that we run on.
 
 Python offers a system call only if the machine on which it was *built* had it. The builds of
-conda-forge and uv are made for old systems, and so lack `os.memfd_create` and `os.pidfd_open`
-wherever they run. Going to the C library works the same in all of them.
+conda-forge, for one, are made for old systems, and so lack `os.memfd_create`, `os.pidfd_open` and
+`os.RWF_NOWAIT` wherever they run. Going to the C library works the same in every build.
 """
 
 import ctypes

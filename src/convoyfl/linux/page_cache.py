@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from convoyfl.linux import libc
 
 MOST_PARTS = 1024  # IOV_MAX: the most buffers that one system call takes
 
+_RWF_NOWAIT = 8
 _SYNC_FILE_RANGE_WRITE = 2
 
 
@@ -17,12 +19,14 @@ def is_cached(descriptor: int, offset: int, size: int) -> bool:
 
     Only the first and the last are tried. On a system that cannot tell, the answer is False.
     """
-    if not hasattr(os, "RWF_NOWAIT"):
+    if sys.platform != "linux":
         return False
+    byte = ctypes.c_char()
+    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)  # a buffer's address and length
     try:
         for edge in (offset, offset + size - 1):
-            os.preadv(descriptor, [bytearray(1)], edge, os.RWF_NOWAIT)
-    except OSError:
+            libc.call("preadv2", descriptor, iovec, 1, ctypes.c_int64(edge), _RWF_NOWAIT)
+    except (OSError, AttributeError):  # it would wait, or the C library has no such call
         return False
     return True
 

@@ -109,7 +109,8 @@ class AggregatorRole(Role):
         except Refused as refused:
             raise BadInput(given.site, refused) from None
         public = {name: value for name, value in attributes.items() if is_public(name)}
-        return blank(self._class, self._runtime, public | {"input": given.site})
+        flow: FLSpec = blank(self._class, self._runtime, public | {"input": given.site})
+        return flow
 
     def _revise(self, cursor: Cursor, updates: dict[str, Any]) -> Cursor:
         """Apply a resume's `update=`. The cursor that is returned filters new attributes too."""
