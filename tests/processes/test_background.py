@@ -66,7 +66,8 @@ def test_with_no_reading_at_all_only_step_timeout_ends_a_worker():
     ids=["watchdog", "reply", "output"],
 )
 def test_a_fault_in_watching_a_worker_fails_its_step(new_federation, tmp_path, fault):
-    federation, flow = new_federation("a"), Scripted(tmp_path, {"a:1": "once hold"}, rounds=1)
+    federation = new_federation("a")
+    flow = Scripted(tmp_path, {"a:1": "once hold"}, rounds=1)
     envoy = federation.envoys["a"]
     restart_with(envoy, tmp_path, fault)
     run = start(federation, flow)
@@ -117,7 +118,8 @@ def test_any_other_fault_stops_the_node_and_its_next_start_goes_on(
 
 
 def test_a_fault_in_a_sites_call_fails_its_run_and_not_the_director(new_federation, tmp_path):
-    federation, flow = new_federation("a"), Scripted(tmp_path, rounds=1)
+    federation = new_federation("a")
+    flow = Scripted(tmp_path, rounds=1)
     fault = "from convoyfl.core.director.rounds import Rounds; fails(Rounds, 'take')"
     restart_with(federation.director, tmp_path, fault)
     (tmp_path / "fault").touch()

@@ -245,8 +245,11 @@ def test_no_flipped_bit_changes_what_is_read(role, read, tmp_path):
     with closing(JOURNALS[role](folder)) as journal:
         add_decisions(role, journal)
         truth = read(journal)
-    path, witness = folder / "journal.sqlite", (folder / "commits").read_bytes()
-    sound, generator, outcomes = path.read_bytes(), random.Random(0), Counter()
+    path = folder / "journal.sqlite"
+    witness = (folder / "commits").read_bytes()
+    sound = path.read_bytes()
+    generator = random.Random(0)
+    outcomes = Counter()
     for at in [*range(100), *generator.sample(in_use(sound), FLIPS)]:  # the header, and any
         bit = generator.randrange(8)
         remove(path)
@@ -288,8 +291,10 @@ def test_a_damaged_run_fails_alone_and_keeps_its_files(new_federation, tmp_path)
 
 
 def test_a_damaged_holding_fails_that_site_in_that_run(new_federation, tmp_path):
-    federation, flow = new_federation("a"), Scripted(tmp_path, {"a:2": "once hold"}, size=MODEL)
-    run, envoy = start(federation, flow), federation.envoys["a"]
+    federation = new_federation("a")
+    flow = Scripted(tmp_path, {"a:2": "once hold"}, size=MODEL)
+    run = start(federation, flow)
+    envoy = federation.envoys["a"]
     until(lambda: flow.calls("a", 2))
     envoy.stop()
     files = blobs(envoy, run)
@@ -308,7 +313,8 @@ def test_a_damaged_holding_fails_that_site_in_that_run(new_federation, tmp_path)
 
 def test_an_old_copy_of_the_director_takes_nothing_from_a_site(new_federation, tmp_path):
     federation = new_federation(**participants("a"))
-    director, envoy = federation.director, federation.envoys["a"]
+    director = federation.director
+    envoy = federation.envoys["a"]
     before_the_run = take_copy(director, tmp_path / "before")
     envoy.stop()
     run = start(federation, Stateful(tmp_path, rounds=None))
@@ -340,7 +346,8 @@ def test_an_old_copy_of_the_director_takes_nothing_from_a_site(new_federation, t
 
 def test_an_old_copy_of_a_site_does_not_pass_its_state_off_as_the_last(new_federation, tmp_path):
     federation = new_federation("a")
-    envoy, flow = federation.envoys["a"], Scripted(tmp_path, {"a:2": "hold"})
+    envoy = federation.envoys["a"]
+    flow = Scripted(tmp_path, {"a:2": "hold"})
     run = start(federation, flow)
     until(lambda: flow.calls("a", 2))
     old = take_copy(envoy, tmp_path / "copy")
@@ -400,7 +407,9 @@ def test_a_command_does_not_migrate_under_an_older_node(role, tmp_path):
 @pytest.mark.parametrize("role", JOURNALS)
 def test_a_damaged_journal_of_format_1_is_migrated_or_refused_in_words(role, tmp_path):
     folder = stored_folder(role, tmp_path)
-    path, generator, refusals = folder / "journal.sqlite", random.Random(0), []
+    path = folder / "journal.sqlite"
+    generator = random.Random(0)
+    refusals = []
     sound = path.read_bytes()
     for at in generator.sample(in_use(sound), FLIPS // 7):
         remove(path)

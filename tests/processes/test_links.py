@@ -140,7 +140,8 @@ def test_a_step_goes_on_while_the_link_is_cut_and_its_result_counts_once(federat
 
 
 def test_a_site_that_is_back_within_lost_after_loses_nothing(federation, tmp_path):
-    flow, envoy = Scripted(tmp_path, {"b:2": "hold"}), federation.envoys["b"]
+    flow = Scripted(tmp_path, {"b:2": "hold"})
+    envoy = federation.envoys["b"]
     run = start(federation, flow, policy=Policy(lost_after=8))
     until(lambda: flow.calls("b", 2))
     since = len(envoy.log.read_text())
@@ -155,7 +156,8 @@ def test_a_link_cut_while_no_run_is_active_shows_offline_and_returns(new_federat
     federation = new_federation("a", faulty_links=True)
     federation.director.stop()
     federation.director.start({"CONVOY_ENVOY_HEALTH_CHECK_PERIOD": "1"})
-    runtime, envoy = federation.runtime(), federation.envoys["a"]
+    runtime = federation.runtime()
+    envoy = federation.envoys["a"]
     until(lambda: runtime.status().envoys == {"a": "waiting"})
     envoy.cut()
     until(lambda: runtime.status().envoys == {"a": "offline"})
@@ -201,8 +203,10 @@ def test_the_fastest_heartbeats_never_get_a_site_dropped(federation, tmp_path):
 
 
 def test_the_fastest_keepalive_never_gets_a_quiet_connection_dropped(federation):
-    identity, states = Identity.load(federation.identity), []
-    own, ready = identity.credentials, grpc.ChannelConnectivity.READY
+    identity = Identity.load(federation.identity)
+    states = []
+    own = identity.credentials
+    ready = grpc.ChannelConnectivity.READY
     secrets = grpc.ssl_channel_credentials(own.root, own.key, own.certificate)
     options = list((dict(CLIENT_OPTIONS) | {"grpc.keepalive_time_ms": 100}).items())
     with (
@@ -221,7 +225,8 @@ def test_the_fastest_keepalive_never_gets_a_quiet_connection_dropped(federation)
 @pytest.mark.parametrize("direction", ["bytes_down", "bytes_up"])
 def test_a_broken_transfer_goes_on_from_where_it_broke(federation, tmp_path, direction):
     link = federation.envoys["a"].link
-    link.bytes_per_second, before = 20e6, getattr(link, direction)
+    link.bytes_per_second = 20e6
+    before = getattr(link, direction)
     run = start(federation, flow := Scripted(tmp_path, rounds=1, size=40 * MEGABYTE), ["a"])
     until(lambda: getattr(link, direction) - before > 25e6)
     link.reset()
@@ -238,7 +243,8 @@ def test_a_slow_transfer_that_outlasts_lost_after_ends_well(federation, tmp_path
 
 def test_a_stalled_transfer_is_tried_again_on_a_new_connection(federation, tmp_path):
     envoy = federation.envoys["a"]
-    envoy.link.bytes_per_second, before = 10e6, envoy.link.bytes_down
+    envoy.link.bytes_per_second = 10e6
+    before = envoy.link.bytes_down
     flow = Scripted(tmp_path, rounds=1, size=20 * MEGABYTE)
     run = start(federation, flow, ["a"], policy=Policy(lost_after=2))
     until(lambda: envoy.link.bytes_down - before > 5e6)
@@ -368,7 +374,8 @@ def test_runs_on_other_sites_go_at_once_and_the_rest_queue_in_order(federation, 
 
 
 def test_a_paused_director_blames_no_site(federation, tmp_path):
-    flow, envoy = Scripted(tmp_path, {"a:1": "hold"}, rounds=1), federation.envoys["a"]
+    flow = Scripted(tmp_path, {"a:1": "hold"}, rounds=1)
+    envoy = federation.envoys["a"]
     run = start(federation, flow, ["a"], policy=Policy(lost_after=2))
     until(lambda: flow.calls("a", 1))
     since = len(envoy.log.read_text())

@@ -57,7 +57,8 @@ def flow_from(tmp_path, monkeypatch):
         write(tmp_path / f"{name}.py", source)
         importlib.invalidate_caches()
         flow = importlib.import_module(name).Counting()
-        flow.folder, flow.rate = tmp_path, 1
+        flow.folder = tmp_path
+        flow.rate = 1
         return flow
 
     yield load
@@ -177,7 +178,8 @@ def test_an_update_that_does_not_load_can_be_replaced(federation, flow_from):
 def test_a_site_step_cannot_start_to_need_an_underscore_attribute(federation, flow_from):
     error = failure_of(federation, flow_from(SOURCE), ["a", "b"])
     flow = flow_from(FIXED.replace("  # train", ' * getattr(self, "_scale", 1)'))
-    flow._scale, flow._tasks = 5, 0
+    flow._scale = 5
+    flow._tasks = 0
     with pytest.raises(ValueError, match="now names _scale, but"):
         resume(federation, flow, error.run_id)
 

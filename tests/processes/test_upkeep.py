@@ -104,7 +104,8 @@ def test_certificates_made_while_the_clock_was_ahead_lock_nobody_out(new_federat
 
 
 def receive(folder, data, chunk):
-    blob, chunks = Blob(new_hash(data).hexdigest(), len(data)), iter(range(0, len(data), chunk))
+    blob = Blob(new_hash(data).hexdigest(), len(data))
+    chunks = iter(range(0, len(data), chunk))
 
     async def next_chunk():
         at = next(chunks)
@@ -116,7 +117,8 @@ def receive(folder, data, chunk):
 
 
 def test_thousands_of_small_chunks_and_short_writes_arrive_whole(tmp_path, monkeypatch):
-    data, pwritev = os.urandom(300_000), os.pwritev
+    data = os.urandom(300_000)
+    pwritev = os.pwritev
     monkeypatch.setattr(transfer, "_BATCH_SECONDS", 60)
     assert receive(tmp_path, data, 100) == data
     monkeypatch.setattr(

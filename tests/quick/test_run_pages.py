@@ -141,7 +141,8 @@ def test_a_retry_is_marked_by_what_it_is_and_not_by_its_wording():
 
 def test_no_text_from_another_node_becomes_markup_or_reorders_the_page():
     bad = "\"'><planted>\N{RIGHT-TO-LEFT OVERRIDE}\ud800"
-    failure, history = Failure(bad, "exception", bad, 1, bad), History(1)
+    failure = Failure(bad, "exception", bad, 1, bad)
+    history = History(1)
     for event in (
         events.Submitted(round=0, text=bad),
         events.Printed(round=1, text=bad, site=bad),

@@ -80,9 +80,8 @@ def test_a_lost_site_is_waited_for_once():
     world.submit("r", rounds=5)
     world.advance(1)
     world.envoys["b"].crash()
-    assert (
-        ends_at(world) == 33 + 4 * 10
-    )  # lost_after and one heartbeat, from the last that was heard
+    # The first round lasts for lost_after and one heartbeat, from the last that was heard.
+    assert ends_at(world) == 33 + 4 * 10
     assert world.failures("r") == [("b", "lost", 1)] and world.joins("r") == ["a"] * 5
 
 

@@ -24,14 +24,18 @@ def test_no_old_copy_of_the_director_costs_a_site_anything():
 
 
 def test_an_old_copy_of_a_site_does_not_draw_again_for_a_result_that_it_has_forgotten():
-    world, refusals = World("a"), []
-    site, world.invariants.refused = world.envoys["a"], refusals.append
+    world = World("a")
+    refusals = []
+    site = world.envoys["a"]
+    world.invariants.refused = refusals.append
     world.submit("r")
     world.advance(9, lambda: site.started)
-    copy, world.step_outcome = dict(site.disk), lambda run: (0, RAISED)
+    copy = dict(site.disk)
+    world.step_outcome = lambda run: (0, RAISED)
     world.advance(9)
     site.crash()
-    site.disk, world.step_outcome = copy, lambda run: (0, None)
+    site.disk = copy
+    world.step_outcome = lambda run: (0, None)
     site.start()
     world.director.resume("r", update=world.pack("other"))
     world.advance(9)
@@ -70,9 +74,11 @@ def test_a_seed_determines_its_history():
 
 
 def test_a_restarted_directors_orders_outrank_those_of_its_earlier_self():
-    world, envoy = World("a"), EnvoyCore("a", "instance", [], Safeguards())
+    world = World("a")
+    envoy = EnvoyCore("a", "instance", [], Safeguards())
     world.submit("r")
-    earlier, later = world.director.core, DirectorCore(0)
+    earlier = world.director.core
+    later = DirectorCore(0)
     earlier.heartbeat("a", envoy.heartbeat(first=True), 0)
     late = [earlier.orders("a") for _ in range(9)][-1]
     later.heartbeat("a", envoy.heartbeat(first=True), 0)
@@ -107,7 +113,9 @@ def test_a_site_that_withdraws_and_agrees_again_runs_its_task_once():
     site = world.envoys["a"]
     world.submit("r")
     world.advance(9, lambda: site.started)
-    core, task, assignment = site.core, site.core.task.id, site.core.assignment
+    core = site.core
+    task = site.core.task.id
+    assignment = site.core.assignment
     core.reviewed(Consent(assignment, "deciding"))
     core.reviewed(Consent(assignment, "willing"))
     core.worker_ready()
@@ -117,7 +125,8 @@ def test_a_site_that_withdraws_and_agrees_again_runs_its_task_once():
 
 
 def test_a_run_taken_up_while_an_answer_is_under_way_is_settled_too():
-    core, assignment = EnvoyCore("a", "1", [], Safeguards()), Assignment("run", 1, "user")
+    core = EnvoyCore("a", "1", [], Safeguards())
+    assignment = Assignment("run", 1, "user")
     core.ordered(Orders(30, (0, 1), assignment))
     asked = core.heartbeat(first=True)
     core.reviewed(Consent(assignment, "willing"))

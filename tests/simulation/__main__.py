@@ -29,7 +29,8 @@ def main():
         parser.error("count must be at least 1")
     seeds = range(asked.first, asked.first + asked.count)
     chunks = [seeds[at : at + CHUNK] for at in range(0, len(seeds), CHUNK)]
-    counts, began = Counter(), time.monotonic()
+    counts = Counter()
+    began = time.monotonic()
     # Histories are short, so the collector would mostly look at objects that are about to go.
     with multiprocessing.Pool(initializer=gc.set_threshold, initargs=[50_000]) as pool:
         for outcome in pool.imap_unordered(play_chunk, chunks):

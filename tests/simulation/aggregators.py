@@ -33,7 +33,8 @@ class Aggregators:
         self._world = director.world
 
     def drive(self, state, job):
-        world, director = self._world, self._director
+        world = self._world
+        director = self._director
         director.may_crash_here()
         world.invariants.stepping(state, job)
         if state.id not in self.workers:

@@ -36,9 +36,11 @@ class History:
         self.names = [f"s{n}" for n in range(sites_for(seed))]
         self.world = world = World(self.names, seed, tick=2)
         world.network.is_orderly = not reorders(seed)
-        self.director, self.envoys = world.director, list(world.envoys.values())
+        self.director = world.director
+        self.envoys = list(world.envoys.values())
         self.draw = world.random.random
-        self.runs, self.faults = [], 0
+        self.runs = []
+        self.faults = 0
 
     def pick(self, options):
         return options[int(self.draw() * len(options))]
@@ -65,7 +67,10 @@ class History:
             self._strike(self.pick(faults))
 
     def _begin_trouble(self):
-        world, network, draw, pick = self.world, self.world.network, self.draw, self.pick
+        world = self.world
+        network = self.world.network
+        draw = self.draw
+        pick = self.pick
         network.repeats = pick([0, 0.1])
         scales = [0.001, 0.01, 0.1, 1] * 4 + ([] if network.is_orderly else [3, 6])
         network.delays = [scale * draw() for scale in scales]
@@ -85,7 +90,9 @@ class History:
         return [name for name in self.names if self.draw() < 0.8] or self.names
 
     def _rules(self, sites):
-        pick, draw, most = self.pick, self.draw, len(sites) + 1
+        pick = self.pick
+        draw = self.draw
+        most = len(sites) + 1
         rules = {
             "lost_after": pick([5, 10, 30, 30, 30, 30]),
             "quorum_timeout": pick([3, 20, 1000]),
@@ -172,13 +179,18 @@ class History:
     def submit(self, run=None, envoy=None):
         if len(self.runs) == 4:
             return
-        pick, sites, run = self.pick, self._some_sites(), f"r{len(self.runs)}"
+        pick = self.pick
+        sites = self._some_sites()
+        run = f"r{len(self.runs)}"
         self.runs.append(run)
-        flow = pick([1, 2, 3, 4]), pick([[], [], sites[:1], sites]), *pick(SHAPES)
-        self.world.submit(run, sites, *flow, **self._rules(sites))
+        rounds = pick([1, 2, 3, 4])
+        required = pick([[], [], sites[:1], sites])
+        samples, pauses = pick(SHAPES)
+        self.world.submit(run, sites, rounds, required, samples, pauses, **self._rules(sites))
 
     def stop_and_resume(self, run, envoy):
-        director, draw = self.director, self.draw
+        director = self.director
+        draw = self.draw
         if stopped := director.core.find(run):
             director.stop(run)
         if director.core is None or draw() < 0.2:
@@ -204,9 +216,13 @@ class History:
     # Calm
 
     def _end_trouble(self):
-        world, network = self.world, self.world.network
-        world.outcome, world.step_outcome = lambda site, task: (0.2, None), lambda run: (0.1, None)
-        world.mishap, network.losses, network.repeats = lambda: None, 0, 0
+        world = self.world
+        network = self.world.network
+        world.outcome = lambda site, task: (0.2, None)
+        world.step_outcome = lambda run: (0.1, None)
+        world.mishap = lambda: None
+        network.losses = 0
+        network.repeats = 0
         network.delays = [delay for delay in network.delays if delay < 0.1]
         for process in (self.director, *self.envoys):
             process.is_doomed = process.is_cut = False
@@ -228,7 +244,8 @@ class History:
         self.world.advance(max(self.world.network.quiet_at - self.world.now, 0))
 
     def _finish_runs(self):
-        director, facts = self.director, self.world.invariants.runs
+        director = self.director
+        facts = self.world.invariants.runs
         self._until(self._is_idle, "a run hung after the faults had ceased")
         self._outlast_late_messages()
         if unfinished := [run for run in director.disk if facts[run].status != "completed"]:
@@ -253,6 +270,7 @@ class History:
 
 
 SHAPES = [(False, False), (False, False), (True, False), (False, True)]
+# Each fault with its weight.
 NEED_DIRECTOR = {
     History.stop_and_resume: 10,
     History.skip: 3,

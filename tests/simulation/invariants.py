@@ -43,7 +43,8 @@ class Invariants:
             assert getattr(self.runs.get(run), name, None) == value, "a user's request was lost"
 
     def resuming(self, state, request):
-        new, kind = request.experiment, state.failure and state.failure.kind
+        new = request.experiment
+        kind = state.failure and state.failure.kind
         redo = request.redo or request.update or kind in ("storage", "policy")
         redo = redo or (new and (new.sites, new.site_code) != (state.sites, state.site_code))
         self.runs[state.id].asked = request.update, redo
@@ -98,7 +99,8 @@ class Invariants:
             facts.accepted = {}
 
     def _accepted(self, state, site):
-        facts, part = self.runs[state.id], state.round.parts[site]
+        facts = self.runs[state.id]
+        part = state.round.parts[site]
         work = self.world.unpack(part.result.state)
         assert site not in facts.accepted, "a site's result was accepted twice"
         assert work.task == part.task, "a stale result was accepted"
@@ -108,12 +110,15 @@ class Invariants:
         self._require_on_disk(site, state.id, work)
 
     def _failed(self, state, event):
-        rules, kind, text = state.rules, event.failure.kind, event.failure.error_traceback
+        rules = state.rules
+        kind = event.failure.kind
+        text = event.failure.error_traceback
         if kind == "policy" or (rules.stop_on_error and kind in ("exception", "crash", "storage")):
             is_over = state.status in ENDED or event.is_retried
             assert is_over, "a run went on after an error that must end it"
         elif kind == "straggler" and "chose not to wait" not in text:
-            reported, sites = len(self.runs[state.id].accepted), len(state.round.parts)
+            reported = len(self.runs[state.id].accepted)
+            sites = len(state.round.parts)
             enough = max(rules.minimum_reporting or sites, (rules.fraction or 0) * sites)
             assert reported >= enough, "a site was left behind against the policy"
 
@@ -137,13 +142,15 @@ class Invariants:
             assert is_committed, "orders told of what was not committed"
 
     def stepping(self, state, job):
-        facts, rules = self.runs[state.id], state.rules
+        facts = self.runs[state.id]
+        rules = state.rules
         assert state.tries <= rules.retries, "a step was tried too often"
         if job.inputs is None:
             assert job.revise or not job.cursor.foreach, "a round was passed over"
             return
         assert facts.closed, "a join began before its inputs were committed"
-        given, parts = {e.site: self.world.unpack(e.state) for e in job.inputs}, state.round.parts
+        given = {e.site: self.world.unpack(e.state) for e in job.inputs}
+        parts = state.round.parts
         assert len(given) == len(job.inputs), "a result was counted twice"
         assert given == facts.accepted, "an accepted result was lost, or a discarded one joined"
         least = rules.min_collaborators or rules.minimum_reporting or math.ceil(len(parts) / 2)
@@ -179,7 +186,8 @@ class Invariants:
             assert work is facts.counted.get(envoy.name), "a site started from a wrong state"
 
     def kept(self, site, holding):
-        facts, unpack = self.runs[holding.run], self.world.unpack
+        facts = self.runs[holding.run]
+        unpack = self.world.unpack
         self._on_disk[site, holding.run] = [unpack(own.graph) for _, own in holding.states]
         if not facts.is_deleted:
             assert not holding.settled or facts.status == "completed", "a live run was settled"

@@ -13,11 +13,14 @@ ALWAYS = new_scope()
 
 
 class Agenda:
+    """What is planned to happen, and the clock. Plans for one moment keep their order."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.now = 0.0
         self.events = 0
-        self._plans, self._planned = [], 0
+        self._plans = []
+        self._planned = 0
 
     def after(self, seconds, scope, action, *arguments):
         self._planned = order = self._planned + 1
@@ -25,7 +28,8 @@ class Agenda:
 
     def advance(self, seconds, done=None):
         """Returns True as soon as `done()` holds after an event."""
-        end, plans = self.now + seconds, self._plans
+        end = self.now + seconds
+        plans = self._plans
         while plans and plans[0][0] <= end:
             self.now, _, scope, action, arguments = heappop(plans)
             if scope:
@@ -51,17 +55,25 @@ class Network:
 
 
 class Connection:
+    """One connection of an Envoy, to one life of the Director."""
+
     def __init__(self, world, envoy):
-        self.world, self.envoy = world, envoy
+        self.world = world
+        self.envoy = envoy
         self.is_open = True  # as the Envoy sees it
         self.was_accepted = False
         self.has_brought_orders = False
-        self.to_director, self.to_envoy = world.director.life, envoy.life
+        self.to_director = world.director.life
+        self.to_envoy = envoy.life
         self._arrivals = {}
 
     def carry(self, stream, receiver, deliver, message):
-        world, network = self.world, self.world.network
-        draw, delays, now = world.random.random, network.delays, world.now
+        """Call `deliver` later, or twice, or never. `receiver` is the scope of its life."""
+        world = self.world
+        network = self.world.network
+        draw = world.random.random
+        delays = network.delays
+        now = world.now
         luck = draw()
         if luck < network.losses:
             return

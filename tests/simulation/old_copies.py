@@ -58,7 +58,8 @@ class OldCopy(History):
 
     def play(self):
         """Returns how many holdings were ahead of the copy."""
-        world, director = self.world, self.director
+        world = self.world
+        director = self.director
         self._make_trouble()
         self._end_trouble()
         if self.draw() < 0.5:

@@ -7,7 +7,8 @@ class Process:
     """Only `disk` outlives a crash. Whatever it had planned dies with it."""
 
     def __init__(self, world):
-        self.world, self.disk = world, {}
+        self.world = world
+        self.disk = {}
         self.is_doomed = False  # to crash between two effects of one decision
         self.start()
 
@@ -16,13 +17,15 @@ class Process:
 
     def crash(self):
         self.life.clear()
-        self.core, self.is_doomed = None, False
+        self.core = None
+        self.is_doomed = False
 
     def revive(self):
         if self.core is None:
             self.start()
 
     def meets_doom(self):
+        """Whether a doomed process crashes at this point. If so, it starts again a little later."""
         if self.world.random.random() < 0.7:
             return False
         self.crash()

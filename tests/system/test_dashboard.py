@@ -43,7 +43,10 @@ def row(page, site):
 def test_the_page_follows_a_live_run_with_a_failing_site_and_stops_and_resumes_it(
     federation, dashboard, browser, tmp_path
 ):
-    (url, _), page, asked, errors = dashboard(), browser.new_page(), [], []
+    url, _ = dashboard()
+    page = browser.new_page()
+    asked = []
+    errors = []
     page.on("request", lambda request: asked.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.goto(url)
@@ -84,7 +87,9 @@ def test_the_page_follows_a_live_run_with_a_failing_site_and_stops_and_resumes_i
 
 
 def test_the_page_says_when_the_director_or_the_dashboard_is_away(federation, dashboard, browser):
-    (url, process), page, late = dashboard(), browser.new_page(), browser.new_page()
+    url, process = dashboard()
+    page = browser.new_page()
+    late = browser.new_page()
     page.goto(url)
     page.get_by_label("Find a site").fill("half typed")
     federation.director.kill()
@@ -103,7 +108,8 @@ def test_the_page_says_when_the_director_or_the_dashboard_is_away(federation, da
 
 
 def test_only_the_token_on_localhost_gets_in(federation, dashboard, tmp_path):
-    (url, _), run = dashboard(), start(federation, Scripted(tmp_path, {"a:1": "hold"}))
+    url, _ = dashboard()
+    run = start(federation, Scripted(tmp_path, {"a:1": "hold"}))
     origin, token = url.rstrip("/").rsplit("/", 1)
     assert fetch(url)[0] == fetch(url, headers={"Host": "localhost:1"})[0] == 200
     for method, path in ("GET", run.id), ("POST", f"{run.id}?do=stop"), ("GET", "live.js"):
@@ -130,7 +136,8 @@ def test_the_dashboard_has_only_its_users_rights(federation, dashboard, tmp_path
 def test_a_report_is_one_file_that_reads_without_scripts(federation, browser, tmp_path):
     (tmp_path / "2").touch()
     (tmp_path / "3").touch()
-    run, out = finish(federation, Watched(tmp_path)), tmp_path / "report.html"
+    run = finish(federation, Watched(tmp_path))
+    out = tmp_path / "report.html"
     convoy("report", run.id, "--out", out, "--identity", federation.identity)
     assert not re.search(r'<script|<form|(href|src)="(?!data:)', out.read_text())
     page = browser.new_page(java_script_enabled=False, viewport={"width": 380, "height": 800})

@@ -28,7 +28,8 @@ RULES = ROOT / "deploy/prometheus/alerts.yaml"
 @pytest.fixture
 def monitored(new_federation, stack):
     """A federation of a and b, and the addresses of the Director's port and of a's."""
-    federation, addresses = new_federation("ab"), []
+    federation = new_federation("ab")
+    addresses = []
     for node in (federation.director, federation.envoys["a"]):
         port = hold_port(stack)
         node.stop()
@@ -110,7 +111,8 @@ def test_a_node_whose_event_loop_is_stuck_is_not_healthy(stack, monkeypatch):
 
 
 def test_a_real_prometheus_raises_the_example_alerts(monitored, stack, tmp_path):
-    prometheus, (federation, director, envoy) = tool("prometheus"), monitored
+    prometheus = tool("prometheus")
+    federation, director, envoy = monitored
     targets = [address.removeprefix("http://") for address in (director, envoy)]
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "200ms"},

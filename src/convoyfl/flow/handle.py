@@ -280,7 +280,7 @@ def _rows(event: MetricsLogged) -> list[dict[str, Any]]:
     """Part an event's numbers into the calls that logged them."""
     rows: list[dict[str, Any]] = []
     row: dict[str, Any] = {}
-    calls = set(event.logged.calls)
+    calls = set(event.logged.calls or ())
     for index, (step, name, value) in enumerate(event.logged.values):
         if name in ("round", "origin", "step"):
             name += "_"

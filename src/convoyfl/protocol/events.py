@@ -158,11 +158,11 @@ class Printed(_Tagged, frozen=True, tag="output"):
         return self.text
 
 
-class Logged(Struct, frozen=True):
+class Logged(Struct, frozen=True, omit_defaults=True):
     """The numbers that an aggregator step or a site's task gave to `log_metrics`."""
 
     values: list[tuple[str, str, float]]  # step, name and value
-    calls: list[int] = []  # where in `values` each call begins; a stored event may lack them
+    calls: list[int] | None = None  # where in `values` each call begins; format 1 may lack them
 
     @classmethod
     def of(cls, metrics: list[Metric]) -> "Logged":
@@ -179,7 +179,10 @@ class MetricsLogged(_Tagged, frozen=True, tag="metrics"):
 
     @property
     def data(self) -> dict[str, Any]:
-        return {"values": [list(each) for each in self.logged.values], "calls": self.logged.calls}
+        values = [list(each) for each in self.logged.values]
+        if self.logged.calls is None:
+            return {"values": values}
+        return {"values": values, "calls": self.logged.calls}
 
     @property
     def sentence(self) -> str:

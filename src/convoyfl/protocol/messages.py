@@ -100,7 +100,8 @@ class Module(Struct, frozen=True):
         """Rewrite `file", line 12` and `file:12` in the text, to name the cell and its own line."""
 
         def in_cell(match: re.Match[str]) -> str:
-            quote, line = match[1] or "", int(match[2])
+            quote = match[1] or ""
+            line = int(match[2])
             begun = (each for each in self.cells if each[1] <= line)
             cell, first_line = max(begun, default=(0, 1))
             return f"{self.filename}{quote}, cell {cell}, line {line - first_line + 1}"
