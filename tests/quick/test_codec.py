@@ -256,7 +256,7 @@ def test_sparse_and_non_leaf_tensors_travel(trip):
 
 
 def test_a_tensor_from_a_gpu_loads_on_a_machine_without_one():
-    from convoyfl.codec.tensors import make_tensor
+    from convoyfl.frameworks.torch.recipes import make_tensor
 
     raw = np.ones(2, np.float32).view(np.uint8)
     tensor = make_tensor(raw, torch.float32, [2], None, "cuda:63", False, False)

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from convoyfl.codec import grammar
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
-from convoyfl.codec.refusal import Refused
+from convoyfl.codec.refusal import Refused, skipping_refused
 from convoyfl.errors import StorageError
 from convoyfl.protocol.messages import Blob, Packed, new_hash
 
@@ -71,6 +71,18 @@ def test_the_line_that_a_refusal_gives_admits_the_type(trip):
     with pytest.raises(Refused, match=r'add trusted_types=\["string.Template"\]'):
         trip(Template("$a"))
     assert trip(Template("$a"), ["string.Template"]).substitute(a=1) == "1"
+
+
+def test_only_the_refused_values_are_skipped_and_only_those_that_may_be(blob_store, vocabulary):
+    def encode(values):
+        return pack(values, blob_store, vocabulary())
+
+    values = {"_lock": threading.Lock(), "kept": 1, "nested": [threading.Lock()]}
+    packed, skipped = skipping_refused(values, encode)
+    assert skipped == ["_lock", "nested"]
+    assert load(packed, blob_store, vocabulary()) == {"kept": 1}
+    with pytest.raises(Refused, match=r"self\.nested\[0\]"):
+        skipping_refused(values, encode, may_skip=lambda name: name.startswith("_"))
 
 
 def forged(node, places=(), buffers=()):
@@ -131,6 +143,12 @@ def payloads(marker):
     yield call("collections:deque", call("builtins:range", 1 << 40))
     yield call("collections:Counter", call("builtins:range", 1 << 40))
     yield call("convoyfl.codec.standard:make_bytearray", 1 << 40)
+    yield call("__convoy__:python.bytearray", 1 << 40)
+    yield call("convoyfl.frameworks.numpy:np.save", marker, 1)
+    yield from (name(f"__convoy__:{each}") for each in ("numpy.view", "torch.view", "torch.save"))
+    yield name("convoyfl.codec.local_tensors:make_storage")
+    yield name("convoyfl.frameworks.numpy:make_view")
+    yield from (name(f"__convoy__:{each}") for each in ("FederatedRuntime", "Failure.__class__"))
     yield name("this:s")
     yield name("sklearn.tests.test_base:K")
 

@@ -12,7 +12,8 @@ from torch import nn
 
 import convoyfl
 from convoyfl import LocalRuntime
-from convoyfl.codec import tensors
+from convoyfl.aggregation.trees import Tree
+from convoyfl.frameworks.torch import recipes
 
 Pair = namedtuple("Pair", "weight bias")
 
@@ -242,7 +243,7 @@ def test_a_generator_may_fill_one_model_again_and_again():
 
 def test_a_tensor_from_a_gpu_site_loads_and_averages_without_a_gpu(fedavg, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    recipe = tensors.recipe_for(torch.ones(2))
+    recipe = recipes.recipe_for(torch.ones(2))
     arrived = recipe.make(*("cuda:1" if type(a) is str else a for a in recipe.arguments))
     assert fedavg([arrived, torch.zeros(2)]).tolist() == [0.5, 0.5]
 
@@ -284,3 +285,30 @@ def test_the_largest_integers_do_not_wrap_around(fedavg, dtype):
     most = np.iinfo(dtype).max
     (average,) = fedavg([np.array([most], dtype), np.array([most - 1], dtype)])
     assert most - int(average) < 2048
+
+
+def test_another_way_of_combining_needs_only_its_arithmetic():
+    def model(number):
+        layer = nn.Linear(1, 1, bias=False)
+        nn.init.constant_(layer.weight, number)
+        return {"layer": layer, "tied": layer.weight, "rest": (np.full(2, number), number, "relu")}
+
+    tree = Tree([model(1.0), model(2.0), model(90.0)])
+    leaves = tree.distinct_leaves()
+    median = tree.rebuild(np.asarray(np.median(leaf.arrays(), axis=0)) for leaf in leaves)
+    assert len(leaves) == 3
+    assert median["layer"].weight.item() == 2
+    assert median["tied"].data_ptr() == median["layer"].weight.data_ptr()
+    assert median["rest"][0].tolist() == [2, 2]
+    assert median["rest"][1:] == (2, "relu")
+
+
+def test_a_module_beside_something_else_is_named(fedavg):
+    with pytest.raises(ValueError, match="model is a str in input 1, but a Linear in input 0"):
+        fedavg([nn.Linear(1, 1), "layer"])
+
+
+def test_arrays_stay_tied_only_if_they_are_tied_in_every_model(fedavg):
+    one, three, five = (np.full(2, number) for number in (1.0, 3.0, 5.0))
+    always, tied, once = fedavg([[one, one, one], [three, three, five]])
+    assert always is tied and tied.tolist() == [2, 2] and once.tolist() == [3, 3]

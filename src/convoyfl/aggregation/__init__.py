@@ -1,1 +1,5 @@
-"""Combining the sites' values into one."""
+"""Combining the sites' values into one.
+
+`trees` lines up the models' arrays, `means` and `sums` do the arithmetic, and `blame` names the
+site behind a fault. `averaging` puts them together as `fedavg`.
+"""

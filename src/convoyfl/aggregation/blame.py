@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec.walk import is_mutable_type, is_tensor_type, parts_of, walk
+from convoyfl.codec.adapter import Array
+from convoyfl.codec.views import extents_of
+from convoyfl.codec.walk import is_mutable_type, parts_of, tensor_adapter, walk
 
 # The results that the running join was given. `flow.sides` sets it around each step.
 join_inputs: ContextVar[Sequence[Any]] = ContextVar("join_inputs", default=())
@@ -31,6 +33,8 @@ class BadModel(ValueError):
         return [piece for piece in self.pieces if isinstance(piece, int)]
 
     def worded(self, sites: Mapping[int, str]) -> str:
+        """The message, with each position that is in `sites` replaced by its site's name."""
+
         def name(position: int) -> str:
             return f"site {sites[position]!r}" if position in sites else f"input {position}"
 
@@ -64,6 +68,7 @@ def _owner(model: Any, results: list[Any]) -> str | None:
     """The one site from which all of a model's numbers that can be traced have come."""
     leaves = list(_numbers_in(model))
     owners: set[str] = set()
+    # First by address, which is certain. What that leaves may be a copy.
     for mark in _address, _contents:
         if not leaves or not results:
             break
@@ -75,6 +80,7 @@ def _owner(model: Any, results: list[Any]) -> str | None:
     if any(not np.isfinite(_as_array(leaf)).all() for leaf in leaves):
         return None
     if not owners and is_mutable_type(type(model)):
+        # It has no numbers to go by, but may itself be an object that a site sent.
         owners = {each.input for each in results if any(model is part for part in walk(vars(each)))}
     return owners.pop() if len(owners) == 1 else None
 
@@ -97,13 +103,15 @@ def _by_attribute(column: Mapping[int, Any], position: int, results: list[Any]) 
     """For numbers that Python shares, such as -1: the list must be one attribute of every site."""
     if position not in column or len(column) != len(results):
         return None
+    missing = object()
     for name in vars(results[0]):
-        if all(vars(results[n]).get(name, results) is value for n, value in column.items()):
+        if all(vars(results[n]).get(name, missing) is value for n, value in column.items()):
             return str(results[position].input)
     return None
 
 
 def _holders(results: list[Any], mark: Callable[[Any], Hashable]) -> dict[Hashable, set[str]]:
+    """For each mark that some number has, the sites whose results hold such a number."""
     holders: dict[Hashable, set[str]] = {}
     for result in results:
         for leaf in _numbers_in(vars(result)):
@@ -116,9 +124,11 @@ def _numbers_in(root: Any) -> Iterator[Any]:
     """The arrays, tensors and floats under an object."""
     for value in walk([root]):
         if isinstance(value, np.ndarray | np.number):
-            yield from [value] if value.dtype.kind in "biufc" else []
-        elif is_tensor_type(type(value)):
-            yield from [value] if str(value.layout) == "torch.strided" else []
+            if value.dtype.kind in "biufc":
+                yield value
+        elif adapter := tensor_adapter(type(value)):
+            if adapter.is_dense(value):
+                yield value
         else:
             yield from (part for part in parts_of(value) if type(part) is float)
 
@@ -127,8 +137,8 @@ def _address(leaf: Any) -> Hashable:
     """The same for a tensor, its `state_dict()` entry and its `numpy()`."""
     if isinstance(leaf, np.ndarray):
         return leaf.__array_interface__["data"][0] if leaf.size else None
-    if is_tensor_type(type(leaf)):
-        return leaf.data_ptr() if leaf.numel() else None
+    if tensor_adapter(type(leaf)):
+        return next((extent.start for extent in extents_of(leaf)), None)
     is_everyones = any(leaf is each for each in (math.nan, math.inf, np.nan, np.inf))
     return None if is_everyones else ("object", id(leaf))
 
@@ -141,13 +151,16 @@ def _contents(leaf: Any) -> Hashable:
 
 
 def _digest(leaf: Any) -> Hashable:
+    """The same for equal numbers in an equal shape."""
     array = _as_array(leaf)
     canonical = np.where(np.isnan(array), np.nan, array)  # a NaN has many bit patterns
     return array.shape, hashlib.sha256(canonical.tobytes()).digest()
 
 
-def _as_array(leaf: Any) -> Any:
-    if is_tensor_type(type(leaf)):
-        leaf = (leaf if leaf.is_complex() else leaf.double()).numpy(force=True)
+def _as_array(leaf: Any) -> Array:
+    """In double precision, so that a copy in another dtype or library looks the same."""
+    if adapter := tensor_adapter(type(leaf)):
+        bits = adapter.bits(leaf)
+        leaf = bits.widen(adapter.to_array(leaf)) if bits else adapter.to_array(leaf)
     array = np.atleast_1d(leaf)
     return array.astype(np.result_type(array.dtype, np.float64))

@@ -13,15 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec.vocabulary import dotted
+from convoyfl.codec import libraries
+
+_LARGEST_ARRAY = 1_000_000  # elements
+_MOST_SETTINGS = 200  # a larger dict is data, and no record of settings
+_RECORDS = (argparse.Namespace, SimpleNamespace)
 
 
 class NotPlain(Exception):
-    pass
+    """The value cannot be written as source."""
 
 
 def expression(value: Any, spell: Callable[[str], str | None]) -> str:
-    """`spell` gives the name on a node of one of the user's own modules, and None for others."""
+    """Source that `evaluate` turns back into an equal value. Raises `NotPlain` if there is none.
+
+    `spell` gives the name on a node of one of the user's own modules, and None for others.
+    """
 
     def items(values: Iterable[Any]) -> str:
         return "".join(f"{expression(item, spell)}, " for item in values)
@@ -45,14 +52,15 @@ def expression(value: Any, spell: Callable[[str], str | None]) -> str:
         pairs = (f"{expression(k, spell)}: {expression(v, spell)}" for k, v in value.items())
         text = f"{{{', '.join(pairs)}}}"
         return text if kind is dict else build(kind, text)
-    if kind in (argparse.Namespace, SimpleNamespace):
+    if kind in _RECORDS:
         return build(kind, f"**{expression(vars(value), spell)}")
     if isinstance(value, pathlib.PurePath):
         return f"module('pathlib').Path({str(value)!r})"
-    if dotted(kind) == "torch.device":
-        return build(kind, repr(str(value)))
+    for adapter in libraries.of_type(kind):
+        if (arguments := adapter.source_arguments(value)) is not None:
+            return build(kind, items(arguments))
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
-        if value.size > 1_000_000:
+        if value.size > _LARGEST_ARRAY:
             raise NotPlain
         array = f"module('numpy').array({expression(value.tolist(), spell)}, {value.dtype.str!r})"
         return array + ("[()]" if isinstance(value, np.generic) else f".reshape({value.shape})")
@@ -96,14 +104,9 @@ def comparable(value: Any) -> str | None:
     """A number, or the numbers in a record of settings. Text, such as a path, may well differ."""
     if type(value) in (int, float):
         return repr(value)
-    is_record = dataclasses.is_dataclass(value) or type(value) in (
-        argparse.Namespace,
-        SimpleNamespace,
-    )
-    fields = (
-        getattr(value, "__dict__", None) if is_record and not isinstance(value, type) else value
-    )
-    if not isinstance(fields, dict) or len(fields) > 200:
+    is_record = dataclasses.is_dataclass(type(value)) or type(value) in _RECORDS
+    fields = getattr(value, "__dict__", None) if is_record else value
+    if not isinstance(fields, dict) or len(fields) > _MOST_SETTINGS:
         return None
     numbers = {
         name: each

@@ -12,7 +12,7 @@ from convoyfl.codec.blob_store import ALIGNMENT, BlobStore, Bytes
 from convoyfl.errors import StorageError
 from convoyfl.protocol.messages import Blob, Packed, encode
 
-Extent = tuple[int, int, int]  # blob, offset, size
+Place = tuple[int, int, int]  # blob, offset, size
 
 IN_SKELETON = 256  # a smaller buffer costs less to repeat than to keep track of
 OWN_FILE = limits.MIB  # smaller buffers share a file, or its sync would cost more than its bytes
@@ -30,10 +30,12 @@ class Packer:
     def __init__(self, blob_store: BlobStore) -> None:
         self.blobs: list[Blob] = []
         self._blob_store = blob_store
-        self._places: list[Extent] = []
+        self._places: list[Place] = []
+        # The shared blobs being filled, by whether their buffers are unchanged: bytes and numbers.
         self._groups: dict[bool, tuple[bytearray, list[int]]] = {}
 
     def add(self, data: Bytes) -> int:
+        """Take a buffer, and return the number by which the skeleton names it."""
         number = len(self._places)
         if data.size >= OWN_FILE:
             self._places.append((len(self.blobs), 0, data.size))
@@ -42,7 +44,7 @@ class Packer:
         unchanged = self._blob_store.seen_before(data)
         group, members = self._groups.setdefault(unchanged, (bytearray(), []))
         group += bytes(-len(group) % ALIGNMENT)
-        self._places.append((-1, len(group), data.size))
+        self._places.append((-1, len(group), data.size))  # `_close` fills in the blob
         members.append(number)
         group += data.data
         if len(group) >= SHARED_FILE:
@@ -50,10 +52,12 @@ class Packer:
         return number
 
     def flush(self) -> None:
+        """Close the shared blobs, so that later buffers share none with earlier ones."""
         for unchanged in list(self._groups):
             self._close(unchanged)
 
     def finish(self, tree: object) -> Packed:
+        """Store the skeleton. Its first byte says whether it is compressed (z) or not (m)."""
         self.flush()
         skeleton = encode((self._places, tree))
         if len(skeleton) > limits.SKELETON_BYTES:
@@ -72,7 +76,7 @@ class Packer:
         self.blobs.append(self._blob_store.put(memoryview(group)))
 
 
-_read_skeleton = msgspec.msgpack.Decoder(tuple[list[Extent], msgspec.Raw]).decode
+_read_skeleton = msgspec.msgpack.Decoder(tuple[list[Place], msgspec.Raw]).decode
 
 
 def unpack(
@@ -110,7 +114,8 @@ def unpack(
     return msgspec.msgpack.decode(tree), buffer
 
 
-def _check_places(places: list[Extent], blobs: Sequence[Blob]) -> None:
+def _check_places(places: list[Place], blobs: Sequence[Blob]) -> None:
+    """Buffers that overlapped would share memory, and could multiply a few bytes into many."""
     ends: dict[int, int] = {}
     for index, offset, size in places:
         if not (0 <= index < len(blobs) and ends.get(index, 0) <= offset):

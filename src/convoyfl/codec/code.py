@@ -6,6 +6,7 @@ from types import CodeType, FunctionType, MethodType
 
 
 def functions_in(value: object) -> Iterator[FunctionType]:
+    """The function itself, and those behind a property, a method, a partial or a decorator."""
     if isinstance(value, FunctionType):
         yield value
     if isinstance(value, property):
@@ -23,6 +24,7 @@ def functions_in(value: object) -> Iterator[FunctionType]:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of the functions, classes and lambdas defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

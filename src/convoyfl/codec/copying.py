@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from convoyfl.codec import libraries
+from convoyfl.codec.classes import dotted
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.vocabulary import dotted
-from convoyfl.codec.walk import ATOMS, is_tensor_type, walk
+from convoyfl.codec.walk import ATOMS, walk
 
 _UNCOPYABLE = TypeError, RuntimeError, NotImplementedError
 
@@ -32,18 +33,20 @@ def copy_state(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def copy_for_join(values: Mapping[str, Any]) -> dict[str, Any]:
-    """OpenFL's `single_process` copies nothing on the way back. Flows written for it count on
+    """A copy that keeps gradients, and shares whatever cannot be copied.
+
+    OpenFL's `single_process` copies nothing on the way back. Flows written for it count on
     gradients reaching the join, and on keeping a handle such as an open file at a site.
     """
     memo: dict[int, Any] = {}
     copied = {}
     for name, value in values.items():
-        whole = len(memo)
+        finished = len(memo)
         try:
             copied[name] = deep_copy(value, memo, gradients=True)
         except _UNCOPYABLE:
             copied[name] = value
-            while len(memo) > whole:  # half-made copies
+            while len(memo) > finished:  # forget the copies that were left half made
                 memo.popitem()
     return copied
 
@@ -65,16 +68,9 @@ def deep_copy(value: Any, memo: dict[int, Any], gradients: bool = False) -> Any:
             key = key if type(key) in ATOMS else deep_copy(key, memo, gradients)
             mapping[key] = deep_copy(item, memo, gradients)
     else:
-        parts = walk(value, enter=lambda part: id(part) not in memo)
-        for tensor in [p for p in parts if is_tensor_type(type(p)) and id(p) not in memo]:
-            # deepcopy refuses a tensor with a history, and gives a slice the whole storage.
-            if _is_plain_tensor(tensor):
-                memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-            if gradients and tensor.is_leaf and tensor.grad is not None:
-                copy.deepcopy(tensor, memo).grad = tensor.grad.detach().clone()
+        for part in list(walk(value, enter=lambda part: id(part) not in memo)):
+            for adapter in libraries.of_type(type(part)):
+                if id(part) not in memo:
+                    adapter.prepare_copy(part, memo, gradients)
         return copy.deepcopy(value, memo)
     return memo[id(value)]
-
-
-def _is_plain_tensor(tensor: Any) -> bool:
-    return dotted(type(tensor)) == "torch.Tensor" and not vars(tensor)

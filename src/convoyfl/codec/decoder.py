@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import grammar
+from convoyfl.codec import grammar, libraries
 from convoyfl.codec.blob_store import BlobStore, Bytes
 from convoyfl.codec.buffers import unpack
 from convoyfl.codec.refusal import Refused
@@ -25,7 +25,7 @@ def load(
     first: Path | None = None,
     content: Any = None,
 ) -> dict[str, Any]:
-    """Decode what `pack` made, looking for files in `first` and then on the blob_store.
+    """Decode what `pack` made, looking for files in `first` and then in the blob store.
 
     Raises `StorageError` if the bytes are not those that were hashed, and `Refused` if they ask
     for anything outside the vocabulary or make no sense.
@@ -40,12 +40,19 @@ def load(
 
 
 class Decoder:
+    """Builds the objects of one skeleton. `buffer` hands out the raw buffers by number.
+
+    `find`, `may_build`, `may_fill` and `local` are where it distrusts the bytes. `LocalDecoder`
+    overrides them for bytes that this machine wrote.
+    """
+
     def __init__(self, buffer: Callable[[int], Bytes], vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._buffer = buffer
         self._objects: list[Any] = []
 
     def attributes(self, tree: Any) -> dict[str, Any]:
+        """The named values. Raises `Refused`, with the name, for one that cannot be built."""
         values = {}
         for name, node in zip(*tree, strict=True):
             if type(name) is not str:
@@ -62,7 +69,8 @@ class Decoder:
         return values
 
     def node(self, node: list[Any]) -> Any:
-        tag, value = node[0], None
+        """The value of one tagged node. Objects are numbered in the encoder's order."""
+        tag = node[0]
         if tag == grammar.REF:
             return self._objects[node[1]]
         if tag == grammar.ARRAY:
@@ -71,14 +79,16 @@ class Decoder:
             mapping: dict[Any, Any] = {} if tag == grammar.DICT else OrderedDict()
             self._objects.append(mapping)
             _, keys, items = node
-            if list in map(type, keys + items):
-                keys, items = self._items(keys), self._items(items)
+            if list in map(type, keys + items):  # else all are atoms, which need no decoding
+                keys = self._items(keys)
+                items = self._items(items)
             mapping.update(zip(keys, items, strict=True))
             return mapping
         elif tag in (grammar.LIST, grammar.SET):
             container: Any = [] if tag == grammar.LIST else set()
             self._objects.append(container)
-            (container.extend if tag == grammar.LIST else container.update)(self._items(node[1]))
+            add_all = container.extend if tag == grammar.LIST else container.update
+            add_all(self._items(node[1]))
             return container
         elif tag in (grammar.NEW, grammar.CALL):
             return self._object(*node)
@@ -154,6 +164,7 @@ class Decoder:
         return value
 
     def _fill(self, value: Any, items: Any, keys: Any, values: Any, state: Any) -> None:
+        """Give a new object its items and state, as pickle would."""
         if not self.may_fill(value):
             raise TypeError("it tries to change an object that the whole process shares")
         # Methods are taken from the class: the object's own attributes are the sender's choice.
@@ -164,7 +175,7 @@ class Decoder:
         state = self._items([state])[0]
         if state is None:
             return
-        if hasattr(type(value), "__setstate__") and not _is_tensor(value):
+        if hasattr(type(value), "__setstate__") and not _takes_attributes(value):
             type(value).__setstate__(value, state)
             return
         attributes, slots = state if type(state) is tuple else (state, None)
@@ -176,18 +187,19 @@ class Decoder:
             object.__setattr__(value, name, item)
 
     def may_fill(self, value: Any) -> bool:
+        """A constructor may return what the whole process shares, such as an enum's member."""
         kind = type(value)
         if isinstance(value, type | np.ndarray | np.dtype) or hasattr(kind, "_member_map_"):
             return False
         return (
-            _is_tensor(value)
+            _takes_attributes(value)
             or self.may_build(kind, grammar.NEW)
             or self.may_build(kind, grammar.CALL)
         )
 
 
-def _is_tensor(value: Any) -> bool:
-    return type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(value, "is_leaf")
+def _takes_attributes(value: Any) -> bool:
+    return any(adapter.takes_attributes(value) for adapter in libraries.of_type(type(value)))
 
 
 def attribute_names(packed: Packed, blob_store: BlobStore) -> list[str]:

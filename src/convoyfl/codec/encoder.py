@@ -13,13 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl import limits
-from convoyfl.codec import arrays, grammar, hugging_face, standard
+from convoyfl.codec import grammar, libraries, names
+from convoyfl.codec.adapter import Adapter
 from convoyfl.codec.blob_store import BlobStore, Bytes
 from convoyfl.codec.buffers import IN_SKELETON, Packer
+from convoyfl.codec.classes import dotted
 from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.vocabulary import Vocabulary, dotted
+from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.codec.walk import ATOMS
 from convoyfl.protocol.messages import Packed
 
@@ -30,7 +32,8 @@ _SEQUENCES: dict[type, int] = {
     set: grammar.SET,
 }
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc)
-_NEW, _NEW_WITH_KEYWORDS = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
+_NEW = copyreg.__newobj__  # type: ignore[attr-defined]
+_NEW_WITH_KEYWORDS = copyreg.__newobj_ex__  # type: ignore[attr-defined]
 _module_of = pickle.whichmodule  # type: ignore[attr-defined]
 
 # MessagePack has no room for huge integers and lone surrogates. They are rare, so they are looked
@@ -39,7 +42,16 @@ UNFIT_ATOM = (OverflowError, UnicodeEncodeError)
 
 
 class Sink(Protocol):
-    def add(self, data: Bytes) -> int | str: ...
+    """Takes an encoder's raw buffers, and gives each a number."""
+
+    def add(self, data: Bytes) -> int: ...
+
+
+class Discard:
+    """The sink of an encoder that is run only for its walk."""
+
+    def add(self, data: Bytes) -> int:
+        return 0
 
 
 @grammar.without_collector()
@@ -62,6 +74,12 @@ def pack(
 
 
 class Encoder:
+    """Turns values into the nodes of `grammar`, and hands their large buffers to `sink`.
+
+    A library's object is encoded by its adapter's recipe, or else by what it would tell pickle.
+    With `careful`, every integer and text is checked for whether MessagePack can hold it.
+    """
+
     def __init__(
         self, sink: Sink, vocabulary: Vocabulary, guard: Guard | None = None, careful: bool = False
     ) -> None:
@@ -74,6 +92,7 @@ class Encoder:
         self._atoms = (guard.atoms if guard else ATOMS) - ({int, str} if careful else set())
 
     def attributes(self, values: Mapping[str, Any]) -> list[Any]:
+        """The tree for these named values."""
         try:
             return [list(values), self._items(values.values(), 0)]
         except Refused as refused:
@@ -81,6 +100,7 @@ class Encoder:
             raise
 
     def node(self, value: Any, depth: int) -> Any:
+        """The node for one value. An object that was met before becomes a reference to that."""
         number = self._numbers.get(id(value))
         if number is not None:
             return [grammar.REF, number]
@@ -93,11 +113,9 @@ class Encoder:
             return self.array(value, depth)
         if kind is dict or (kind is OrderedDict and not vars(value)):
             self.remember(value)
-            tag, keys, items = (
-                grammar.DICT if kind is dict else grammar.ORDERED,
-                [*value],
-                [*value.values()],
-            )
+            tag = grammar.DICT if kind is dict else grammar.ORDERED
+            keys = [*value]
+            items = [*value.values()]
             if self._atoms.issuperset(map(type, keys + items)):
                 return [tag, keys, items]
             return [tag, *self._pairs(value, depth)]
@@ -108,39 +126,40 @@ class Encoder:
         return self.other(value, depth)
 
     def remember(self, value: Any) -> None:
+        """Give an object the next number. The decoder counts in the same order."""
         self._numbers[id(value)] = len(self.objects)
         self.objects.append(value)
 
     def array(self, value: NDArray[Any], depth: int) -> Any:
-        original, dtype = value, _spelling(value.dtype)
+        original = value
+        dtype = _spelling(value.dtype)
         if dtype is None:
-            dtype, value = self._unguarded([value.dtype], depth)[0], arrays.own_fields_only(value)
+            (dtype,) = self._unguarded([value.dtype], depth)
+            value = _own_fields_only(value)
         fortran = value.ndim > 1 and value.flags.fnc
         if value.nbytes < IN_SKELETON:
-            data: bytes | int | str = value.tobytes("F" if fortran else "C")
+            data: bytes | int = value.tobytes("F" if fortran else "C")
         else:
             data = self._sink.add(value.ravel("F" if fortran else "C").view(np.uint8))
         self.remember(original)
         return [grammar.ARRAY, dtype, value.shape, fortran, data]
 
     def other(self, value: Any, depth: int) -> Any:
+        """The node for anything but a plain array, container or atom."""
         if isinstance(value, _NAMED):
             return self.name(value, getattr(value, "__qualname__", value.__name__))
-        if dotted(type(value)) == "torch.layout":
-            return self.name(value, str(value).removeprefix("torch."))
+        for adapter in libraries.of_type(type(value)):
+            if name := adapter.name_of(value):
+                return self.name(value, name)
         if recipe := self.recipe(value):
             return self.from_recipe(value, recipe, depth)
         return self._reduced(value, self.reduce(value), depth)
 
     def recipe(self, value: Any) -> Recipe | None:
-        package = type(value).__module__.partition(".")[0]
-        if package == "torch":
-            from convoyfl.codec import tensors
-
-            return tensors.recipe_for(value)
-        if package in ("numpy", "pandas", "scipy"):
-            return arrays.recipe_for(value)
-        return standard.recipe_for(value)
+        for adapter in (*libraries.of_type(type(value)), libraries.adapter("python")):
+            if recipe := adapter.recipe(value):
+                return recipe
+        return None
 
     def from_recipe(self, value: Any, recipe: Recipe, depth: int) -> Any:
         if recipe.holds_objects:
@@ -150,6 +169,7 @@ class Encoder:
         return [grammar.CALL, make, arguments, None, *self._filling(value, depth, recipe.state)]
 
     def reduce(self, value: Any) -> Any:
+        """What the value would tell pickle: a name, or how to make and fill a copy."""
         if isinstance(value, enum.Enum):
             return type(value), (value.value,)
         try:
@@ -163,28 +183,32 @@ class Encoder:
                 cure = "Send its state_dict()"
             problem = f"is a {dotted(type(value))}, which cannot be turned into data. {cure}."
             raise Refused(value, problem) from None
-        return hugging_face.portable(reduced)
+        for adapter in self._adapters_in_use:
+            reduced = adapter.portable(reduced)
+        return reduced
+
+    @functools.cached_property
+    def _adapters_in_use(self) -> list[Adapter]:
+        return libraries.in_use()
 
     def name(self, value: Any, name: str) -> Any:
+        """The node for a class, a function or another object that the receiver has too."""
         module = "builtins" if value is Ellipsis else _module_of(value, name)
-        if isinstance(value, types.BuiltinFunctionType) and module.startswith("torch"):
-            name = value.__name__
+        for adapter in libraries.of_module(module):
+            name = adapter.name_of(value) or name
         if "<" in name:
             raise Refused(
                 value,
                 f"needs {name}, which other nodes cannot find by name. Define it with `def` or "
                 "`class` at the top level of the flow's source.",
             )
-        if not self.is_admitted(value, module, name):
-            raise self._untrusted(value, f"{module}.{name}")
-        self.remember(value)
-        return [grammar.NAME, self.vocabulary.spell(module), name]
-
-    def is_admitted(self, value: Any, module: str, name: str) -> bool:
+        stored_module, stored_name = names.to_store(module, name)
         try:
-            return self.vocabulary.find(module, name) is not None
+            self.vocabulary.find(stored_module, stored_name)
         except LookupError:
-            return False
+            raise self._untrusted(value, f"{module}.{name}") from None
+        self.remember(value)
+        return [grammar.NAME, self.vocabulary.spell(stored_module), stored_name]
 
     def may_build(self, make: Any, tag: int) -> bool:
         vocabulary = self.vocabulary
@@ -194,15 +218,18 @@ class Encoder:
         if isinstance(reduced, str):
             return self.name(value, reduced)
         make, arguments, *filling = reduced
-        tag, keywords = grammar.CALL, None
+        tag = grammar.NEW if make is _NEW or make is _NEW_WITH_KEYWORDS else grammar.CALL
+        keywords = None
         if make is _NEW:
-            tag, (make, *arguments) = grammar.NEW, arguments
+            make, *arguments = arguments
         elif make is _NEW_WITH_KEYWORDS:
-            tag, (make, arguments, keywords) = grammar.NEW, arguments
-        if not self.may_build(make, tag) or any(filling[3:]):
+            make, arguments, keywords = arguments
+        has_state_setter = any(filling[3:])  # a function that the decoder would have to call
+        if not self.may_build(make, tag) or has_state_setter:
             needed = make if hasattr(make, "__qualname__") else type(value)
             raise self._untrusted(value, dotted(needed))
-        outside, self._in_object = self._in_object, self._in_object or _hides_its_parts(value)
+        outside = self._in_object
+        self._in_object = outside or _hides_its_parts(value)
         try:
             head = self._unguarded([make], depth)[0], self._items(arguments, depth)
             keywords = self._items([keywords], depth)[0]
@@ -217,6 +244,7 @@ class Encoder:
     def _filling(
         self, value: Any, depth: int, state: Any = None, items: Any = None, pairs: Any = None
     ) -> list[Any]:
+        """What is put into an object once it exists, and so may lead back to it."""
         if state is None and items is None and pairs is None:
             return []
         outside = self._in_object
@@ -232,7 +260,8 @@ class Encoder:
             self._in_object = outside
 
     def _untrusted(self, value: Any, needed: str) -> Refused:
-        kind = dotted(type(value))
+        kind = names.public_spelling(dotted(type(value)))
+        needed = names.public_spelling(needed)
         subject = f"is a {kind}" if needed == kind else f"is a {kind} that needs {needed}"
         return Refused(
             value,
@@ -241,12 +270,15 @@ class Encoder:
         )
 
     def _items(self, items: Iterable[Any], depth: int) -> list[Any]:
-        atoms, node, depth = self._atoms, self.node, depth + 1
+        atoms = self._atoms
+        node = self.node
+        depth += 1
         return [item if type(item) in atoms else node(item, depth) for item in items]
 
     def _unguarded(self, items: Iterable[Any], depth: int) -> list[Any]:
         """For the parts of our own recipes, which are not the user's values."""
-        guard, self._guard = self._guard, None
+        guard = self._guard
+        self._guard = None
         try:
             return self._items(items, depth)
         finally:
@@ -260,6 +292,7 @@ class Encoder:
             raise
 
     def _sequence(self, value: Any, depth: int) -> Any:
+        """A list or set exists before its items do, so it is numbered first; a tuple, last."""
         mutable = type(value) in (list, set)
         if mutable:
             self.remember(value)
@@ -291,7 +324,24 @@ class Encoder:
 
 @functools.lru_cache(256)
 def _spelling(dtype: np.dtype[Any]) -> Any:
+    """The text that says all about a dtype. None for records, which need a recipe."""
     return None if dtype.kind == "V" else dtype.str
+
+
+def _own_fields_only(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy with zeros between a record's fields, where fields that were not selected may lie."""
+    if array.dtype.names is None:
+        return array
+    clean = np.zeros(array.shape, array.dtype)
+
+    def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+        for name in source.dtype.names or ():
+            copy(source[name], target[name])
+        if source.dtype.names is None:
+            target[...] = source
+
+    copy(array, clean)
+    return clean
 
 
 def _hides_its_parts(value: Any) -> bool:

@@ -1,44 +1,69 @@
-"""The random generators that a whole process shares."""
+"""The random generators that a whole process shares: Python's, NumPy's, and libraries' own.
+
+States are a dict of plain data and arrays. A library's entry starts with the library's name.
+"""
 
 import random
 import struct
 import sys
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from convoyfl.codec import libraries
+
 _WORDS = struct.Struct("625I")  # of Python's generator, with its position
 
 
-def capture(which: Container[str] = ("python", "numpy", "torch")) -> dict[str, Any]:
+def capture() -> dict[str, Any]:
+    """The states of all that have been imported."""
+    return python_state() | numpy_state() | library_states()
+
+
+def python_state() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    return {"python": [version, _WORDS.pack(*words), gauss]}
+
+
+def numpy_state() -> dict[str, Any]:
+    if "numpy.random" not in sys.modules:
+        return {}
+    return {"numpy": np.random.get_state(legacy=False)}
+
+
+def library_states() -> dict[str, Any]:
     states: dict[str, Any] = {}
-    if "python" in which:
-        version, words, gauss = random.getstate()
-        states["python"] = [version, _WORDS.pack(*words), gauss]
-    if "numpy" in which and "numpy.random" in sys.modules:
-        states["numpy"] = np.random.get_state(legacy=False)
-    if "torch" in which and (torch := sys.modules.get("torch")):
-        states["torch"] = torch.get_rng_state().numpy()
-        if torch.cuda.is_initialized():  # asking sooner would claim a GPU
-            states["cuda"] = [state.numpy() for state in torch.cuda.get_rng_state_all()]
+    for adapter in libraries.in_use():
+        states |= adapter.generator_states()
     return states
 
 
-def restore(states: dict[str, Any]) -> None:
+def restore(states: Mapping[str, Any]) -> None:
+    """Put back what `capture` returned. A library that has an entry is imported if need be."""
     version, words, gauss = states["python"]
     random.setstate((version, _WORDS.unpack(words), gauss))
     if "numpy" in states:
         np.random.set_state(states["numpy"])
-    if "torch" in states or "torch_seed" in states:
-        import torch
+    for library in _libraries_in(states):
+        libraries.adapter(library).restore_generators(states)
 
-        if "torch" in states:
-            torch.set_rng_state(torch.from_numpy(states["torch"].copy()))
-            # Not used yet, so all that they had was the seed.
-            if "cuda" not in states and torch.backends.cuda.is_built():
-                torch.cuda.manual_seed_all(torch.initial_seed())
-        else:
-            torch.manual_seed(states["torch_seed"])
-        for device, state in enumerate(states.get("cuda", [])[: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(torch.from_numpy(state.copy()), device)
+
+def seed_libraries(seed: int, restored: Mapping[str, Any]) -> None:
+    """Seed each imported library's own generators, unless the states `restored` have them."""
+    known = _libraries_in(restored)
+    for library in libraries.imported():
+        if library not in known:
+            libraries.adapter(library).seed_generators(seed)
+
+
+def advance() -> None:
+    """Draw once from each, so that seeds derived from their states differ the next time."""
+    random.random()
+    np.random.random()
+    for adapter in libraries.in_use():
+        adapter.advance_generators()
+
+
+def _libraries_in(states: Mapping[str, Any]) -> list[str]:
+    return sorted(set(filter(None, map(libraries.library_in, states))))

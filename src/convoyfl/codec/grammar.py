@@ -42,7 +42,11 @@ def without_collector() -> Iterator[None]:
 
 
 class Recipe(NamedTuple):
-    """How to rebuild a library's object with one of our own constructors."""
+    """How to rebuild a library's object with one of our own constructors.
+
+    The decoder calls `make(*arguments)`, and gives the result its `state` if there is one. `make`
+    must be among an adapter's constructors, which gives it the id under which it is stored.
+    """
 
     make: Callable[..., Any]
     arguments: tuple[Any, ...]

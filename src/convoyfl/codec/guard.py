@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from convoyfl.codec.classes import dotted, has_base
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.views import Extents, PrivateMemory, has_memory, has_weights
-from convoyfl.codec.vocabulary import dotted, loaded
-from convoyfl.codec.walk import ATOMS, has_base, is_mutable_type, is_optimizer_type, per_type, walk
+from convoyfl.codec.views import Extents, PrivateMemory, has_memory, has_weights, weights_of
+from convoyfl.codec.vocabulary import loaded
+from convoyfl.codec.walk import ATOMS, is_data_set, is_mutable_type, is_optimizer_type, walk
 from convoyfl.errors import FlowError
 from convoyfl.protocol.messages import TypeRule
 from convoyfl.text import nearest
@@ -45,13 +46,17 @@ class Guard:
         self._private: dict[int, tuple[str, Any]] = {}
         self._memory = PrivateMemory()
         self._data_sets: dict[int, _DataSet] = {}
+        # The encoder need not ask about these.
         self.atoms = frozenset(kind for kind in ATOMS if not self._verdict(kind, in_object=False))
 
     def __bool__(self) -> bool:
+        """Whether it has anything to refuse."""
         return bool(self._rules or self._private)
 
     def protect(self, private: Mapping[str, Any]) -> None:
-        known, self._data_sets = self._data_sets, {}
+        """From now on, refuse these objects, their mutable parts and views of their memory."""
+        known = self._data_sets
+        self._data_sets = {}
         self._private = {}
         self._memory = PrivateMemory()
         for name, root in private.items():
@@ -61,10 +66,13 @@ class Guard:
             for value in members.copy():
                 if has_weights(type(value)):
                     self._memory.models.append(value)
-                if is_optimizer_type(type(value)):  # its parameters are as private as their model
-                    members += walk(list(value.state.values()))
+                # Of an optimizer only the running state counts. Its parameters are private only
+                # if their model is.
+                if is_optimizer_type(type(value)):
+                    members += weights_of(value)
                 elif is_data_set(value):
-                    found = self._data_sets[id(value)] = known.get(id(value)) or _DataSet.of(value)
+                    found = known.get(id(value)) or _DataSet.of(value)
+                    self._data_sets[id(value)] = found
                     members += found.members
                     self._memory.add(name, found.extents, is_data_set=True)
             for member in members:
@@ -72,6 +80,11 @@ class Guard:
                     self._private.setdefault(id(member), (name, member))
 
     def check(self, value: Any, in_object: bool) -> None:
+        """Raise `Refused` if this one object may not leave. Its parts are judged in their turn.
+
+        `in_object` says that it is a part of another object's make-up. Allowing that object allows
+        the plain containers and numbers that it is made of.
+        """
         if id(value) in self._private:
             name = self._private[id(value)][0]
             raise Refused(
@@ -94,6 +107,7 @@ class Guard:
             )
 
     def _verdict(self, kind: type, in_object: bool) -> str | None:
+        """Why the rules forbid a type, or None if they do not."""
         key = kind, in_object
         if key not in self._verdicts:
             problems = (self._objection(rule, kind, in_object) for rule in self._rules)
@@ -115,6 +129,7 @@ class Guard:
         return f"is a {dotted(kind)}, which is not in {rule.owner}'s allowed_data_types. {cure}"
 
     def _matches(self, kind: type, name: str) -> bool:
+        """Whether a rule's dotted name stands for this class or one of its bases."""
         name = name.replace("__main__.", f"{self._main}.", 1)
         named = loaded(name)
         if isinstance(named, type):
@@ -140,8 +155,12 @@ class UnknownType(FlowError):
 
 @cache
 def _misspelt_module(name: str) -> str:
-    """A rule may name a package that is not installed, but not a near miss of one in use."""
-    known = max((m for m in sys.modules if name.startswith(f"{m}.")), key=len, default="")
+    """A hint if a module's name looks misspelt, or else "".
+
+    A rule may name a package that is not installed here, but not a near miss of one in use.
+    """
+    imported_parents = [module for module in sys.modules if name.startswith(f"{module}.")]
+    known = max(imported_parents, key=len, default="")
     missing = name.removeprefix(f"{known}.").partition(".")[0]
     if known and (loaded(f"{known}.{missing}") or not hasattr(sys.modules[known], "__path__")):
         return ""
@@ -150,19 +169,3 @@ def _misspelt_module(name: str) -> str:
     packages = [each for each in sys.modules if each.isidentifier()]
     close = difflib.get_close_matches(missing, packages, n=1, cutoff=0.85)
     return " Check its spelling." if known else nearest(missing, close)
-
-
-def is_data_set(value: Any) -> bool:
-    return _is_data_set_type(type(value))
-
-
-@per_type
-def _is_data_set_type(kind: type) -> bool:
-    return has_base(
-        kind,
-        "torch.utils.data.dataset.Dataset",
-        "torch.utils.data.dataloader.DataLoader",
-        "datasets.arrow_dataset.Dataset",
-        "datasets.iterable_dataset.IterableDataset",
-        "tensorflow.python.data.ops.dataset_ops.DatasetV2",
-    )

@@ -1,11 +1,10 @@
 """Applies a guard to values that stay in this process, as if they were being sent."""
 
-import types
 from typing import Any
 
 from numpy.typing import NDArray
 
-from convoyfl.codec.encoder import Encoder
+from convoyfl.codec.encoder import Discard, Encoder
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary
@@ -13,9 +12,10 @@ from convoyfl.codec.walk import is_tensor_type
 
 
 class Inspector(Encoder):
+    """Visits what the encoder would, and writes nothing. Only the guard can refuse a value."""
+
     def __init__(self, guard: Guard) -> None:
-        sink: Any = types.SimpleNamespace(add=lambda data: 0)
-        super().__init__(sink, Vocabulary("", lambda module: False), guard)
+        super().__init__(Discard(), Vocabulary("", lambda module: False), guard)
 
     def array(self, value: NDArray[Any], depth: int) -> Any:
         return None
@@ -33,4 +33,5 @@ class Inspector(Encoder):
         try:
             return super().reduce(value)
         except Refused:
-            return "a handle, with nothing inside to look at"
+            # It is a handle, such as a lock. Any text makes it a named object, with no parts.
+            return "handle"

@@ -3,8 +3,9 @@
 It also keeps what the wire drops: gradients, and memory that arrays or tensors share.
 """
 
-import importlib
+import io
 import operator
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,50 +13,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convoyfl.codec import arrays, grammar
+from convoyfl.codec import grammar, libraries, names
 from convoyfl.codec.blob_store import Bytes
+from convoyfl.codec.classes import dotted
 from convoyfl.codec.decoder import Decoder
 from convoyfl.codec.encoder import Encoder
 from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.vocabulary import Vocabulary, dotted
-from convoyfl.codec.walk import is_optimizer_type
+from convoyfl.codec.vocabulary import Vocabulary
 
 Key = tuple[str, int, str]  # a private attribute, a position in it, and the type found there
 
 
 class LocalEncoder(Encoder):
+    """Has no allow-list, and pickles by value what has no name."""
+
     def array(self, value: NDArray[Any], depth: int) -> Any:
         base = value.base
         # A base of another dtype is only the buffer that the array was decoded from.
         if type(base) is np.ndarray and base.dtype == value.dtype != np.uint8 and base.flags.forc:
             offset = value.ctypes.data - base.ctypes.data
-            recipe = Recipe(make_view, (base, offset, value.shape, value.strides))
+            recipe = Recipe(names.find("numpy.view"), (base, offset, value.shape, value.strides))
             return self.from_recipe(value, recipe, depth)
         return super().array(value, depth)
 
     def recipe(self, value: Any) -> Recipe | None:
-        if type(value).__module__.startswith("torch"):
-            from convoyfl.codec import local_tensors
-
-            if recipe := local_tensors.recipe_for(value):
+        for adapter in libraries.of_type(type(value)):
+            if recipe := adapter.local_recipe(value):
                 return recipe
-        if type(value).__name__ == "MaskedArray":  # here with the values under its mask
-            return Recipe(arrays.make_masked, (value.data, value.mask, value.fill_value))
         return super().recipe(value)
 
     def reduce(self, value: Any) -> Any:
         reduced = super().reduce(value)
-        if not is_optimizer_type(type(value)):
-            return reduced
-        # torch leaves out a subclass's own attributes. `step` is a scheduler's wrapper.
-        attributes = {name: each for name, each in vars(value).items() if name != "step"}
-        return (*reduced[:2], attributes)
+        for adapter in libraries.of_type(type(value)):
+            reduced = adapter.local_reduced(value, reduced)
+        return reduced
 
     def name(self, value: Any, name: str) -> Any:
         module = getattr(value, "__module__", None) or ""
         if _named(module, name) is value:
             self.remember(value)
+            module, name = names.to_store(module, name)
             return [grammar.NAME, self.vocabulary.spell(module), name]
         import cloudpickle
 
@@ -71,6 +69,8 @@ class LocalEncoder(Encoder):
 
 
 class LocalDecoder(Decoder):
+    """Trusts the bytes. `rebuilt` finds the objects that storage format 1 saved only as a `Key`."""
+
     def __init__(
         self, buffer: Callable[[int], Bytes], vocabulary: Vocabulary, rebuilt: Callable[[Key], Any]
     ) -> None:
@@ -79,14 +79,13 @@ class LocalDecoder(Decoder):
 
     def find(self, module: str, name: str) -> Any:
         module = self.vocabulary.main if module == grammar.FLOW_MODULE else module
-        return operator.attrgetter(name)(importlib.import_module(module))
+        return names.find_anything(module, name)
 
     def local(self, *parts: Any) -> Any:
+        """The node holds either a `Key` or a pickle."""
         if len(parts) > 1:
             return self._rebuilt((parts[0], parts[1], parts[2]))
-        import cloudpickle
-
-        return cloudpickle.loads(parts[0])
+        return _Unpickler(io.BytesIO(parts[0])).load()
 
     def may_build(self, make: Any, tag: int) -> bool:
         return True
@@ -95,12 +94,16 @@ class LocalDecoder(Decoder):
         return True
 
 
+class _Unpickler(pickle.Unpickler):
+    """A pickled lambda or class may use names of ours, under the paths that format 1 had."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        stable_id = names.id_of(module, name)
+        return names.find(stable_id) if stable_id else super().find_class(module, name)
+
+
 def _named(module: str, name: str) -> Any:
     try:
         return operator.attrgetter(name)(sys.modules[module])
     except (KeyError, AttributeError):
         return None
-
-
-def make_view(base: NDArray[Any], offset: int, shape: Any, strides: Any) -> NDArray[Any]:
-    return np.ndarray(shape, base.dtype, base.ravel("K").view(np.uint8), offset, strides)

@@ -19,9 +19,11 @@ class Refused(FlowError):
 
     @property
     def attribute(self) -> object:
+        """The flow's attribute at the start of the path."""
         return self.path[0][1] if self.path else None
 
     def within(self, parent: object, items: Iterable[tuple[object, object]], form: str) -> None:
+        """Note which of a container's items led here. `form` spells its key, as "[{!r}]" does."""
         for key, value in items:
             if value is self._child or key is self._child:
                 self.path.insert(0, (form, key))
@@ -47,6 +49,29 @@ class Refused(FlowError):
 
     def __str__(self) -> str:
         return self.describe()
+
+
+def skipping_refused(
+    values: Mapping[str, object],
+    encode: Callable[[dict[str, object]], T],
+    may_skip: Callable[[str], bool] = lambda name: True,
+) -> tuple[T, list[str]]:
+    """Encode as many of the named values as can be, and say which were skipped.
+
+    After each `Refused`, `encode` is called again without that value. The error is raised if
+    `may_skip` says that the value is needed.
+    """
+    kept = dict(values)
+    skipped: list[str] = []
+    while True:
+        try:
+            return encode(kept), skipped
+        except Refused as refused:
+            name = str(refused.attribute)
+            if name not in kept or not may_skip(name):
+                raise
+            del kept[name]
+            skipped.append(name)
 
 
 def leaving_out(

@@ -8,76 +8,52 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from convoyfl.codec.walk import has_base, is_optimizer_type, is_tensor_type, per_type, walk
+from convoyfl.codec import libraries
+from convoyfl.codec.adapter import Adapter, Extent
+from convoyfl.codec.classes import has_base, per_type
+from convoyfl.codec.walk import walk
 
 
-class Extent(NamedTuple):
-    device: str
-    start: int
-    end: int
-
-    def lies_in(self, other: "Extent") -> bool:
-        return self.device == other.device and other.start <= self.start and self.end <= other.end
-
-
-def extents_of(value: Any) -> Iterator[Extent]:
-    """The memory that an array's, a tensor's or a data frame's own elements lie in."""
+def extents_of(value: Any) -> Iterable[Extent]:
+    """The memory that an array's, a tensor's or a table's own elements lie in."""
     if isinstance(value, np.ndarray):
-        if value.size:
-            yield Extent("cpu", *byte_bounds(value))
-    elif is_tensor_type(type(value)):
-        yield from _tensor_extent(value)
-    elif _is_frame(type(value)):  # without its index, which all that is computed from it shares
-        for block in value._mgr.blocks:
-            # Arrow's copies share memory too, so for text this record of a block's views tells.
-            if hasattr(block.values, "_pa_array") and getattr(block, "refs", None) is not None:
-                yield Extent("pandas", id(block.refs), id(block.refs) + 1)
-            holders = (getattr(block.values, name, None) for name in ("_ndarray", "_data"))
-            yield from extents_of(next((h for h in holders if h is not None), block.values))
-
-
-def _tensor_extent(tensor: Any) -> Iterator[Extent]:
-    try:
-        start, sizes, strides = tensor.data_ptr(), tensor.size(), tensor.stride()
-    except (RuntimeError, ValueError):  # sparse, or not made yet
-        return
-    if start and all(sizes):
-        last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        yield Extent(str(tensor.device), start, start + (last + 1) * tensor.element_size())
+        return [Extent("cpu", *byte_bounds(value))] if value.size else []
+    adapter = _memory_adapter(type(value))
+    return adapter.extents(value) if adapter else []
 
 
 @per_type
-def _is_frame(kind: type) -> bool:
-    return has_base(kind, "pandas.core.generic.NDFrame")
+def _memory_adapter(kind: type) -> Adapter | None:
+    adapters = libraries.of_type(kind)
+    return next((each for each in adapters if has_base(kind, *each.tensors, *each.tables)), None)
 
 
 @per_type
 def has_memory(kind: type) -> bool:
-    return issubclass(kind, np.ndarray) or is_tensor_type(kind) or _is_frame(kind)
+    return issubclass(kind, np.ndarray) or _memory_adapter(kind) is not None
+
+
+def _weights_adapters(kind: type) -> list[Adapter]:
+    adapters = libraries.of_type(kind)
+    return [each for each in adapters if has_base(kind, *each.models, *each.optimizers)]
 
 
 @per_type
 def has_weights(kind: type) -> bool:
-    models = "torch.nn.modules.module.Module", "sklearn.base.BaseEstimator"
-    is_model = has_base(kind, *models, "torch.nn.parameter.Parameter")
-    return is_model or is_optimizer_type(kind) or kind is OrderedDict
+    return kind is OrderedDict or bool(_weights_adapters(kind))
 
 
-def _weights_of(model: Any) -> Iterable[Any]:
-    if is_tensor_type(type(model)):
-        return [model]
-    if is_optimizer_type(type(model)):
-        return walk(list(model.state.values()))
+def weights_of(model: Any) -> Iterable[Any]:
+    """Every object in what a model or an optimizer has learnt."""
     if type(model) is OrderedDict:  # a `state_dict()`, perhaps of a model that is not private
         return model.values() if hasattr(model, "_metadata") else ()
-    # Not all that an estimator keeps: some keep their training rows.
-    names = ("_parameters", "_buffers", "coef", "intercept", "cluster_centers", "components")
-    return walk([value for name, value in vars(model).items() if name.startswith(names)])
+    adapters = _weights_adapters(type(model))
+    return walk([each for adapter in adapters for each in adapter.weights(model)])
 
 
 class Extents:
@@ -89,6 +65,7 @@ class Extents:
         self._reach = list(accumulate(((each.device, each.end) for each in self._sorted), max))
 
     def overlapping(self, extent: Extent) -> Iterator[Extent]:
+        """Those that share an address with this one."""
         at = bisect_left(self._sorted, (extent.device, extent.end)) - 1
         while at >= 0 and self._reach[at] > (extent.device, extent.start):
             if self._sorted[at].end > extent.start:
@@ -97,7 +74,11 @@ class Extents:
 
 
 class PrivateMemory:
-    """That of one hand-over. `models` are the private objects that may have weights."""
+    """The memory of a node's private attributes, as it is at one hand-over.
+
+    `models` are the private objects that may have weights. Those may be viewed, unless they lie in
+    a data set.
+    """
 
     def __init__(self) -> None:
         self.models: list[Any] = []
@@ -123,6 +104,6 @@ class PrivateMemory:
         return None
 
     def _is_weights(self, private: Extent) -> bool:
-        if self._weights is None:  # only now, since most hand-overs have no view at all
-            self._weights = Extents(each for model in self.models for each in _weights_of(model))
+        if self._weights is None:  # found late, since most hand-overs have no view at all
+            self._weights = Extents(each for model in self.models for each in weights_of(model))
         return any(map(private.lies_in, self._weights.overlapping(private)))

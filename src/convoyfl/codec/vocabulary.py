@@ -1,5 +1,7 @@
 """The allow-list: which classes and functions a state may name, and which the decoder may call.
 
+Each library's part of the list is in its adapter.
+
 The sender and the receiver ask the same questions, so a refusal normally comes before any byte
 leaves. An instance is made with `__new__` and given its state; its constructor runs only if its
 class asks for that with a `__reduce__` of its own.
@@ -15,73 +17,56 @@ import re
 import sys
 import types
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from convoyfl.codec import libraries, names
+from convoyfl.codec.adapter import Adapter
+from convoyfl.codec.classes import dotted as dotted
 from convoyfl.codec.grammar import FLOW_MODULE, SCRIPT_MODULE
-from convoyfl.codec.hugging_face import is_kernel_function
 
-# Called with whatever arguments the bytes give, so each must be harmless for all of them.
-_CONSTRUCTORS = re.compile(
-    r"builtins\.(complex|range|slice)"
-    r"|collections\.(Counter|OrderedDict|defaultdict|deque)"
-    r"|datetime\.(date|datetime|time|timedelta|timezone)"
-    r"|decimal\.Decimal|fractions\.Fraction|types\.SimpleNamespace"
-    r"|pathlib(\._local)?\.(Pure)?(Posix|Windows)Path"
-    r"|torch\.(Size|device)"
-    r"|convoyfl\.errors\.Failure"
-    r"|convoyfl\.codec\.(arrays|tensors|standard|hugging_face)\.make_\w+"
-    r"|pandas\.(core\.indexes|_libs)[\w.]*\.(_new_\w*Index|_unpickle_\w+|_\w+_unpickle)"
-    r"|(pandas\._libs|sklearn|scipy\.spatial)[\w.]*\.(__pyx_unpickle_\w+|newObj)"
+# Those of our public names that a state may hold without being trusted. All are plain data.
+_OUR_DATA = (
+    *("Failure", "Inputs"),
+    *("Policy", "CutoffTimePolicy", "PercentagePolicy", "WaitForAllPolicy"),
 )
-_PLAIN_CLASSES = re.compile(
-    r"argparse\.Namespace|uuid\.UUID|_io\.(String|Bytes)IO|convoyfl\.flow\.sides\.Inputs"
-    r"|pandas\.(core\.(frame|series|flags|indexes|arrays|dtypes|internals)|_libs)\b[\w.]*"
-    r"|pandas\.(arrays\.\w+|api\.typing\.NA\w*|DataFrame|Series|Categorical|DateOffset)"
-    r"|pandas\.(\w*Index|\w+Dtype|Time\w+|Period|Interval)"
-    r"|scipy\.(sparse\._\w+\.\w+_(array|matrix)|interpolate\.[\w.]+|stats\.[\w.]+)"
-    r"|sklearn\.(?!datasets|externals|utils\._(testing|test_common))[\w.]+"
-    r"|torch\.(nn|optim|return_types)\.[\w.]+"
-    r"|transformers\.generation\.configuration_utils\.\w+"
-)
-# May be held as a value, as an activation or a score function is, but never called by the decoder.
-_VALUES = re.compile(
-    r"builtins\.(bool|bytes|dict|float|frozenset|int|list|object|set|str|tuple|Ellipsis)"
-    r"|torch\.(nn\.functional\.\w+|_C\._nn\.\w+|relu|selu|celu|sigmoid|tanh|softmax|exp|log|abs)"
-    r"|numpy\.(mean|median|max|min|sum|std)"
-    r"|sklearn\.(metrics|feature_selection)\.[\w.]+"
-    r"|transformers\.(optimization|activations|loss)\.[\w.]+"
-    r"|(transformers|peft)\.[\w.]+\.(forward|_?prepare_\w+_for_generation)"
-    r"|pandas(\._libs\.[\w.]+)?\.(NA|NaT)"
-)
-_BASES = (
-    "torch.nn.Module",
-    "torch.optim.Optimizer",
-    "torch.optim.lr_scheduler.LRScheduler",
-    "sklearn.base.BaseEstimator",
-    "transformers.configuration_utils.PretrainedConfig",
-    "transformers.configuration_utils.PreTrainedConfig",
-)
-# The only modules that bytes can cause to be imported, beside those that the flow itself imports.
-_IMPORTABLE = re.compile(
-    r"argparse|collections|datetime|decimal|fractions|pathlib(\._local)?|uuid|types"
-    r"|convoyfl\.(errors|flow\.sides|codec\.(arrays|tensors|standard|hugging_face))"
-    r"|torch|torch\.(nn|optim)(\.\w+)*|pandas|pandas\.(arrays|core|_libs)(\.\w+)*"
-    r"|scipy\.(sparse|interpolate|stats|spatial)(\.\w+)*|sklearn\.(?!datasets|externals)[\w.]+"
-    r"|transformers\.(models|generation|loss|activations|pytorch_utils|optimization)(\.\w+)*"
-    r"|peft\.(peft_model|config|tuners|utils)(\.\w+)*"
-)
+# Importing a module like these runs a program, whatever library it is in.
 _NEVER_IMPORTED = re.compile(r"__main__|conftest|\.tests?\b|_testing|\.convert_")
 
 
-def dotted(value: Any) -> str:
-    return f"{value.__module__}.{value.__qualname__}"
+def _adapters_for(module: str) -> tuple[Adapter, ...]:
+    return libraries.of_module(module) or (libraries.adapter("python"),)
+
+
+@lru_cache(4096)
+def _is_listed(section: str, name: str) -> bool:
+    """Whether a dotted name is in this section of its library's `AllowList`."""
+    patterns = (getattr(adapter.allowed, section) for adapter in _adapters_for(name))
+    return any(re.fullmatch(pattern, name) for pattern in patterns)
+
+
+def _has_listed_base(kind: type) -> bool:
+    bases = (loaded(name) for each in libraries.of_type(kind) for name in each.allowed.bases)
+    return any(isinstance(base, type) and issubclass(kind, base) for base in bases)
+
+
+def _is_constructor(make: Any) -> bool:
+    """Whether it is one of ours, which an adapter's recipes use."""
+    adapters = libraries.of_module(make.__module__)
+    return any(make is each for adapter in adapters for each in adapter.constructors.values())
+
+
+def _our_id(value: Any) -> str | None:
+    module, name = names.to_store(value.__module__, value.__qualname__)
+    return name if module == names.OURS else None
 
 
 def loaded(name: str) -> Any:
     """What a dotted name stands for among the modules already imported, or None."""
-    module, attributes = name, list[str]()
+    module = name
+    attributes: list[str] = []
     while module and module not in sys.modules:
         module, _, last = module.rpartition(".")
         attributes.insert(0, last)
@@ -92,7 +77,11 @@ def loaded(name: str) -> Any:
 
 
 class Vocabulary:
-    """The names of one run: `main` is the flow's module as this process knows it."""
+    """The names that one run's states may use.
+
+    `main` is the flow's module as this process knows it, and `is_own` tells the user's other
+    modules. `imports` are those that the flow's source imports, and `trusted` its `trusted_types`.
+    """
 
     def __init__(
         self,
@@ -104,13 +93,14 @@ class Vocabulary:
         self.main = main
         self._is_own = is_own
         self._imports = list(imports)
-        self._trusted = list(trusted)
+        self._trusted = [names.public_spelling(name) for name in trusted]
         self._admitted: dict[tuple[str, str], Any] = {}
 
     def is_own(self, module: str) -> bool:
         return module == self.main or self._is_own(module)
 
     def spell(self, module: str) -> str:
+        """The name under which a module is stored."""
         if module == self.main:
             return FLOW_MODULE
         return SCRIPT_MODULE if module == "__main__" else module
@@ -119,21 +109,8 @@ class Vocabulary:
         """The admitted object with this name. Raises LookupError for any other."""
         key = module, name
         if key not in self._admitted:
-            if module == FLOW_MODULE:
-                module = self.main
-            elif module == SCRIPT_MODULE and self.is_own("__main__"):
-                module = "__main__"
-            found: Any = self._module(module)
-            for part in name.split("."):
-                # Not getattr: a lazy module would import, and a class would give its metaclass's.
-                found = (
-                    vars(found).get(part) if isinstance(found, type | types.ModuleType) else None
-                )
-            found = found.__func__ if isinstance(found, staticmethod | classmethod) else found
-            if found is None and module == "builtins" and name == "NoneType":
-                found = type(None)
-            elif found is None or not self._admits(found, f"{module}.{name}"):
-                raise LookupError(f"{module}.{name}")
+            stable_id = names.id_of(module, name)
+            found = self._find_ours(stable_id) if stable_id else self._find_in(module, name)
             self._admitted[key] = found
         return self._admitted[key]
 
@@ -142,28 +119,62 @@ class Vocabulary:
         return list(self._admitted.values())
 
     def may_create(self, kind: Any) -> bool:
+        """Whether the decoder may make an instance with `__new__`, and give it its state."""
         return isinstance(kind, type) and (self._holds_data(kind) or self._is_trusted(kind))
 
     def may_call(self, make: Any) -> bool:
+        """Whether the decoder may call it, with arguments that the bytes choose."""
         if not hasattr(make, "__qualname__") or not getattr(make, "__module__", None):
             return False
-        if _CONSTRUCTORS.fullmatch(dotted(make)) or self._is_trusted(make):
+        if _is_constructor(make) or _is_listed("callables", dotted(make)):
             return True
+        if self._is_trusted(make):
+            return True
+        # A class that has its own way of pickling has asked for its constructor to be called.
         return self.may_create(make) and (
             make.__reduce__ is not object.__reduce__
             or make.__reduce_ex__ is not object.__reduce_ex__
         )
 
+    def _find_ours(self, stable_id: str) -> Any:
+        """The id is judged first: looking up a public name imports it, and some import gRPC."""
+        library = libraries.library_in(stable_id)
+        is_trusted = f"convoyfl.{stable_id}" in self._trusted
+        try:
+            if library and stable_id in libraries.adapter(library).constructors:
+                return names.find(stable_id)
+            if stable_id in _OUR_DATA or is_trusted:
+                return names.find(stable_id)
+        except ImportError as error:
+            raise LookupError(f"{library} ({error})") from None
+        raise LookupError(stable_id if library else f"convoyfl.{stable_id}")
+
+    def _find_in(self, module: str, name: str) -> Any:
+        if module == FLOW_MODULE:
+            module = self.main
+        elif module == SCRIPT_MODULE and self.is_own("__main__"):
+            module = "__main__"
+        if (module, name) == ("builtins", "NoneType"):
+            return type(None)
+        found: Any = self._module(module)
+        for part in name.split("."):
+            # Not getattr: a lazy module would import, and a class would give its metaclass's.
+            found = vars(found).get(part) if isinstance(found, type | types.ModuleType) else None
+        if isinstance(found, staticmethod | classmethod):
+            found = found.__func__
+        if found is None or not self._admits(found, f"{module}.{name}"):
+            raise LookupError(f"{module}.{name}")
+        return found
+
     def _admits(self, value: Any, name: str) -> bool:
-        if self.may_create(value) or self.may_call(value) or _VALUES.fullmatch(name):
-            return True
-        if is_kernel_function(value):
+        """Whether a state may hold it, which is less than may be called."""
+        if self.may_create(value) or self.may_call(value) or _is_listed("values", name):
             return True
         if isinstance(value, types.FunctionType):
             return self.is_own(value.__module__)
         if isinstance(value, type):
             return issubclass(value, np.generic)
-        return isinstance(value, np.ufunc) or dotted(type(value)) in ("torch.dtype", "torch.layout")
+        return any(adapter.admits(value) for adapter in libraries.of_type(type(value)))
 
     def _holds_data(self, kind: type) -> bool:
         if self.is_own(kind.__module__):
@@ -172,12 +183,13 @@ class Vocabulary:
         if hasattr(kind, "__del__") and kind not in (io.StringIO, io.BytesIO):
             return False
         return bool(
-            _PLAIN_CLASSES.fullmatch(dotted(kind))
+            _is_listed("classes", dotted(kind))
+            or _our_id(kind) in _OUR_DATA
             or dataclasses.is_dataclass(kind)
             or issubclass(kind, enum.Enum)
             or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
             or (issubclass(kind, Exception) and getattr(builtins, kind.__name__, None) is kind)
-            or any(isinstance(b := loaded(base), type) and issubclass(kind, b) for base in _BASES)
+            or _has_listed_base(kind)
         )
 
     def _is_trusted(self, value: Any) -> bool:
@@ -188,6 +200,7 @@ class Vocabulary:
         )
 
     def _module(self, name: str) -> types.ModuleType | None:
+        """It is imported only if it is trusted, listed, the user's, or imported by the flow."""
         package = name.partition(".")[0]
         try:
             for trusted in self._trusted:
@@ -196,7 +209,7 @@ class Vocabulary:
             if name in sys.modules:
                 return sys.modules[name]
             if self.is_own(name) or (
-                _IMPORTABLE.fullmatch(name) and not _NEVER_IMPORTED.search(name)
+                _is_listed("modules", name) and not _NEVER_IMPORTED.search(name)
             ):
                 return importlib.import_module(name)
             for module in self._imports:

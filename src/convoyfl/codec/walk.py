@@ -1,67 +1,83 @@
-"""Finds the objects that a value holds, without encoding it."""
+"""Finds the objects that a value holds, without encoding it, and tells what sort each is."""
 
 import enum
 import logging
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from convoyfl.codec import libraries
+from convoyfl.codec.adapter import Adapter
+from convoyfl.codec.classes import has_base as has_base
+from convoyfl.codec.classes import per_type
+
 ATOMS = frozenset({type(None), bool, int, float, str})
 
+# A whole process shares these, so they are no part of any one value.
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, logging.Logger)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 
 
-T = TypeVar("T")
-
-
-def per_type(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Remember the answers, though not for ever: a notebook makes new classes all the time."""
-    return lru_cache(4096)(function)  # type: ignore[return-value, unused-ignore]
-
-
-def has_base(kind: type, *names: str) -> bool:
-    """Whether a class derives from one with such a dotted name, which need not be imported."""
-    return any(f"{base.__module__}.{base.__qualname__}" in names for base in kind.__mro__)
+@per_type
+def tensor_adapter(kind: type) -> Adapter | None:
+    """The adapter of the library that has this class for its arrays, if any."""
+    return next((each for each in libraries.of_type(kind) if has_base(kind, *each.tensors)), None)
 
 
 @per_type
 def is_tensor_type(kind: type) -> bool:
-    return has_base(kind, "torch.Tensor")
+    return tensor_adapter(kind) is not None
 
 
 @per_type
 def is_optimizer_type(kind: type) -> bool:
-    return has_base(kind, "torch.optim.optimizer.Optimizer")
+    return any(has_base(kind, *adapter.optimizers) for adapter in libraries.of_type(kind))
+
+
+def is_data_set(value: Any) -> bool:
+    return _is_data_set_type(type(value))
+
+
+@per_type
+def _is_data_set_type(kind: type) -> bool:
+    return any(has_base(kind, *adapter.data_sets) for adapter in libraries.of_type(kind))
 
 
 @per_type
 def is_mutable_type(kind: type) -> bool:
-    """Python's own convention tells: what hashes by value does not change."""
+    """Unless its library knows better, Python's convention tells: what hashes by value is fixed."""
     if issubclass(kind, (*_SHARED, np.dtype, np.ufunc, types.BuiltinFunctionType)):
         return False
-    if kind.__module__ == "torch" and not is_tensor_type(kind):  # dtypes, layouts and the like
-        return False
-    return kind.__hash__ in (None, object.__hash__) or is_tensor_type(kind)
+    for adapter in libraries.of_type(kind):
+        if (answer := adapter.is_mutable(kind)) is not None:
+            return answer
+    return kind.__hash__ in (None, object.__hash__)
 
 
 @per_type
 def _is_leaf_type(kind: type) -> bool:
-    # Frames derived from one another share immutable inner parts, such as their index.
-    return issubclass(kind, (*_SHARED, bytes)) or kind.__module__.partition(".")[0] == "pandas"
+    if issubclass(kind, (*_SHARED, bytes)):
+        return True
+    return any(adapter.is_leaf(kind) for adapter in libraries.of_type(kind))
 
 
 @per_type
 def slots_of(kind: type) -> list[types.MemberDescriptorType]:
-    members = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
-    return [m for each in members for m in each if isinstance(m, types.MemberDescriptorType)]
+    """The descriptors of all that a class and its bases declare in `__slots__`."""
+    return [
+        member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
 
 
 def parts_of(value: Any) -> Iterable[Any]:
+    """What a value holds directly: its items, keys, slots and attributes."""
     kind = type(value)
     if kind in _SEQUENCES:
         return value  # type: ignore[no-any-return]

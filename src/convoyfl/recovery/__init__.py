@@ -10,5 +10,5 @@ that steps have made since. So a restart goes:
 
 Patching in place is what makes this work for objects that cannot be copied: whatever pointed at a
 model, from a closure, an optimizer or C code, still does. `kinds` knows how to look into, save and
-patch each kind of object, and is the only place that knows any library.
+patch each kind of object. What is special about a library is in its adapter, in `frameworks`.
 """

@@ -3,9 +3,10 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+from convoyfl.codec import libraries
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.grammar import FLOW_MODULE, without_collector
 from convoyfl.recovery import constants, rebuilding
@@ -42,6 +43,7 @@ class Builder:
         self._chance = Chance(seed, origin.births, modules.is_own)
         self._watch = ImportWatch(self._is_watched, self._around_import)
         self._is_importing = True
+        self._libraries_loading: list[str] = []
         self._shipped: set[str] = set()
         self.build = FirstBuild(Kinds(modules.is_own), blob_store.digest, self._clock)
         self.changes = Changes(self.build)
@@ -99,14 +101,31 @@ class Builder:
         return found
 
     def _is_watched(self, module: str) -> bool:
-        return module == "torch" or (not self._is_importing and self._modules.is_own(module))
+        return libraries.is_way_in(module) or self._joins_the_build(module)
+
+    def _joins_the_build(self, module: str) -> bool:
+        """Whether it is the user's, and not imported as a part of something that joins anyway."""
+        return not self._is_importing and self._modules.is_own(module)
+
+    def _around_import(self, module: str) -> AbstractContextManager[None]:
+        is_own = self._joins_the_build(module)
+        return self._around_own_import(module) if is_own else self._around_library_import(module)
 
     @contextmanager
-    def _around_import(self, module: str) -> Iterator[None]:
-        if module == "torch":
+    def _around_library_import(self, module: str) -> Iterator[None]:
+        """A library's adapter may be what imports it, and cannot seed it until it has loaded."""
+        library = libraries.library_of(module) or ""
+        is_outermost = library not in self._libraries_loading
+        self._libraries_loading.append(library)
+        try:
             yield
-            self._chance.seed_torch()
-            return
+        finally:
+            self._libraries_loading.remove(library)
+        if is_outermost and library in libraries.imported():
+            self._chance.seed_library(library)
+
+    @contextmanager
+    def _around_own_import(self, module: str) -> Iterator[None]:
         self._is_importing = True
         try:
             with self._chance.repeating(module):

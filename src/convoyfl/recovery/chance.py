@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import generators
+from convoyfl.codec import generators, libraries
 
 # These only pass a request for entropy on, so the code that called them is what asked.
 _GO_BETWEENS = ("random", "secrets", "uuid", "numpy", "convoyfl.recovery")
@@ -35,17 +35,23 @@ class Chance:
         self._stage: str | None = None
         self._asked: Counter[str] = Counter()
         self._pid = os.getpid()
+        self._seeded: set[str] = set()  # libraries
 
     def seed_process(self) -> None:
         random.seed(self._derive("random", 32))
         np.random.seed(np.frombuffer(self._derive("numpy", 32), np.uint32))
-        if "torch" in sys.modules:
-            self.seed_torch()
+        for library in libraries.imported():
+            self.seed_library(library)
 
-    def seed_torch(self) -> None:
-        """As soon as it is imported. Python's generator has any salt that torch's has missed."""
-        seed = self._derive(repr(random.getstate()), 7)
-        sys.modules["torch"].manual_seed(int.from_bytes(seed))
+    def seed_library(self, library: str) -> None:
+        """Call it as soon as the library is imported, which may be after a reseeding.
+
+        The seed depends on Python's generator, which has any salt that the library has missed.
+        """
+        if library not in self._seeded:
+            self._seeded.add(library)
+            seed = self._derive(repr(random.getstate()), 7)
+            libraries.adapter(library).seed_generators(int.from_bytes(seed))
 
     @contextmanager
     def repeating(self, stage: str, from_birth: bool = True) -> Iterator[None]:
@@ -66,7 +72,8 @@ class Chance:
 
     def _stand_ins(self) -> list[tuple[Any, str, Any]]:
         """Code may keep one of these, so outside a stage each does what the real one does."""
-        real_urandom, real_seed = os.urandom, random.Random.seed
+        real_urandom = os.urandom
+        real_seed = random.Random.seed
 
         def urandom(size: int, /) -> bytes:
             # A library's raw entropy may be for keys and nonces, which must never repeat.

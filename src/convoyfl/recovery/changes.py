@@ -14,7 +14,7 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-from convoyfl.codec.guard import is_data_set
+from convoyfl.codec.walk import is_data_set
 from convoyfl.recovery.first_build import Area, FirstBuild, Node
 from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, Namespace, pairs
 

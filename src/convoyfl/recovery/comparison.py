@@ -4,8 +4,6 @@ import marshal
 from collections import deque
 from typing import Any
 
-import numpy as np
-
 from convoyfl.recovery import paths
 from convoyfl.recovery.kinds import Kinds
 from convoyfl.recovery.kinds.arrays import OverMemory
@@ -48,12 +46,8 @@ def _within(first: Any, second: Any, kinds: Kinds) -> str | None:
 
 def _substance(kind: Kind, value: Any) -> object:
     """All of an object but what it holds."""
-    if isinstance(value, np.ndarray) and isinstance(kind, OverMemory):
-        return value.dtype, value.shape, value.tobytes()
     if isinstance(kind, OverMemory):
-        from convoyfl.codec.tensors import raw_bytes
-
-        return value.dtype, value.shape, raw_bytes(value.detach()).tobytes()
+        return value.dtype, value.shape, kind.elements(value)
     if kind.is_always_saved:  # a generator, whose state no fingerprint covers
         return [each for each in kind.filling(value) or () if type(each) is bytes]
     return kind.name, repr(kind.fingerprint(value))

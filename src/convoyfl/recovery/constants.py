@@ -10,6 +10,7 @@ from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
+from convoyfl.codec.names import find_anything
 from convoyfl.recovery.fingerprints import is_process_id
 from convoyfl.recovery.kinds import code
 
@@ -35,7 +36,7 @@ def computed_in(modules: list[ModuleType]) -> Values:
 
 def put_back(values: Values) -> None:
     for (module, owner, name), value in values.items():
-        setattr(code.find(module, owner), name, value)
+        setattr(find_anything(module, owner), name, value)
 
 
 def _members(module: ModuleType) -> Iterator[tuple[str, str, Any]]:

@@ -1,26 +1,28 @@
 """Reads a node's own state as storage format 1 laid it out. The next task saves it anew.
 
 That format holds copies of the changed private attributes. It names an object that the callable
-rebuilds by its position in a survey of an attribute, so the survey here must never change.
+rebuilds by its position in a survey of an attribute, so the survey here must never change. That is
+also why it keeps its own few facts about torch, which no change to an adapter may touch.
 """
 
 import io
 import random
 from collections.abc import Iterator
 from contextlib import suppress
-from types import BuiltinMethodType, FunctionType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import generators, grammar
+from convoyfl.codec import generators, grammar, names
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.buffers import unpack
-from convoyfl.codec.guard import is_data_set
+from convoyfl.codec.classes import has_base, per_type
+from convoyfl.codec.encoder import Discard
 from convoyfl.codec.local import Key, LocalDecoder, LocalEncoder
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary
-from convoyfl.codec.walk import has_base, is_mutable_type, is_tensor_type, parts_of, per_type
+from convoyfl.codec.walk import is_data_set, is_mutable_type, is_tensor_type, parts_of
 from convoyfl.errors import StorageError
 from convoyfl.protocol.messages import OwnState
 
@@ -75,12 +77,20 @@ class SavedState:
         return found
 
 
+class StepMarker:
+    """`aggregator` or `collaborator` as that format stored it: an object that knows its name."""
+
+    _place: str
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return names.find(self._place)(*arguments, **keywords)
+
+
 class _Survey(LocalEncoder):
     """Numbers one attribute's objects, without looking inside what is not walked."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        sink: Any = SimpleNamespace(add=lambda data: 0)
-        super().__init__(sink, vocabulary)
+        super().__init__(Discard(), vocabulary)
         self.unwalked: list[Any] = []
 
     def node(self, value: Any, depth: int) -> Any:

@@ -1,7 +1,7 @@
 """The bytes behind arrays and tensors, which any number of them may share.
 
 An array is saved as a place in a region of memory, and a region is saved once. So views stay
-views, also between NumPy and torch, and also where one lies in the first build and the other not.
+views, also across libraries, and also where one lies in the first build and the other not.
 """
 
 from collections.abc import Iterable
@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
+
+from convoyfl.codec import libraries
+from convoyfl.codec.adapter import Adapter
 
 Bytes = NDArray[np.uint8]
 
@@ -21,7 +24,7 @@ class Buffer(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The addresses that a NumPy array or a torch storage covers."""
+    """The addresses that a NumPy array or the storage behind a library's tensors covers."""
 
     device: str
     start: int
@@ -31,8 +34,7 @@ class Span(NamedTuple):
     @classmethod
     def of(cls, owner: Any) -> "Span":
         if not isinstance(owner, np.ndarray):
-            start = owner.data_ptr()
-            return cls(str(owner.device), start, start + owner.nbytes(), owner)
+            return cls(*_adapter_of(owner).storage_extent(owner), owner)
         if owner.flags.forc:
             start = address_of(owner)
             return cls("cpu", start, start + owner.nbytes, owner)
@@ -78,11 +80,18 @@ class Region:
         return self.device == span.device and self.start <= span.start < span.end <= self.end
 
     def storage(self) -> Any:
-        """A torch storage that is all of the region, if there is one."""
+        """A library's storage that is all of the region, if there is one."""
         for span in self.spans:
             if span.is_storage and span.end - span.start == self.size:
                 return span.owner
         return None
+
+    def storage_place(self) -> str | None:
+        """The library and device of that storage, such as "torch cuda:0"."""
+        storage = self.storage()
+        if storage is None:
+            return None
+        return f"{libraries.library_of(type(storage).__module__)} {self.device}"
 
     def is_intact(self) -> bool:
         """Whether its addresses may still be read: resizing an array in place moves it."""
@@ -93,8 +102,8 @@ class Region:
         if not self.size:
             return np.empty(0, np.uint8)
         if self.device != "cpu":
-            copy: Bytes = as_tensor(self.spans[0].owner).cpu().numpy()
-            return copy
+            storage = self.spans[0].owner
+            return _adapter_of(storage).read_storage(storage)
         if self._bytes is None:
             self._bytes = np.asarray(_Exposed(self.start, self.size, self.spans))
         return self._bytes
@@ -109,7 +118,8 @@ class Region:
         if self.device == "cpu":
             self.read()[:] = data
         else:
-            as_tensor(self.spans[0].owner).copy_(_torch().from_numpy(data))
+            storage = self.spans[0].owner
+            _adapter_of(storage).write_storage(storage, data)
 
 
 def merge(spans: Iterable[Span]) -> list[Region]:
@@ -125,13 +135,12 @@ def merge(spans: Iterable[Span]) -> list[Region]:
     return regions
 
 
-def allocate(data: Bytes, device: str | None) -> Region:
-    """A region with these bytes. With a `device` it is torch's own, which alone can be resized."""
-    if device is None:
+def allocate(data: Bytes, storage_place: str | None) -> Region:
+    """A region with these bytes. A storage is made anew, since only then can it be resized."""
+    if storage_place is None:
         return Region(Span.of(data))
-    from convoyfl.codec.tensors import nearest_device
-
-    storage = _torch().UntypedStorage(data.size, device=nearest_device(device))
+    library, device = storage_place.split()
+    storage = libraries.adapter(library).new_storage(data.size, device)
     region = Region(Span.of(storage))
     region.write(data)
     return region
@@ -147,18 +156,6 @@ class Location(NamedTuple):
     def array(self) -> Bytes:
         return self.region.read()[self.offset : self.offset + self.size]
 
-    def storage(self) -> Any:
-        if self.size == self.region.size and (whole := self.region.storage()) is not None:
-            return whole
-        return _torch().from_numpy(self.array()).untyped_storage()
 
-
-def as_tensor(storage: Any) -> Any:
-    torch = _torch()
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def _torch() -> Any:
-    import torch
-
-    return torch
+def _adapter_of(storage: Any) -> Adapter:
+    return libraries.of_type(type(storage))[0]

@@ -1,94 +1,42 @@
 """State that belongs to the process: libraries' own generators, and switches that steps set."""
 
 import ctypes
-import operator
+import importlib
 import os
 import random
 import sys
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import generators
-from convoyfl.codec.walk import per_type
-from convoyfl.recovery.kinds import code, objects
+from convoyfl.codec import generators, libraries
+from convoyfl.codec.adapter import Switch
+from convoyfl.codec.classes import per_type
+from convoyfl.codec.names import find_anything
+from convoyfl.recovery.kinds import code
 from convoyfl.recovery.kinds import generators as generator_kinds
-from convoyfl.recovery.kinds.base import Kind
-
-
-class _Switch(NamedTuple):
-    module: str
-    read: Callable[[Any], Any]  # both are given that module
-    write: Callable[[Any, Any], Any]
-
-
-def _attribute(module: str, path: str) -> _Switch:
-    owner, _, name = path.rpartition(".")
-    find = operator.attrgetter(owner)
-    return _Switch(module, operator.attrgetter(path), lambda m, v: setattr(find(m), name, v))
-
-
-def _functions(module: str, getter: str, setter: str) -> _Switch:
-    return _Switch(module, operator.methodcaller(getter), lambda m, v: getattr(m, setter)(v))
+from convoyfl.recovery.kinds.base import Kind, adapters_choice
 
 
 def _extend_import_path(system: Any, saved: list[str]) -> None:
     system.path[:0] = [each for each in saved if each not in system.path and os.path.exists(each)]
 
 
-def _read_keras_seeds(state: Any) -> list[int] | None:
-    generator = state.get_global_attribute("global_seed_generator")
-    return generator and generator.state.numpy().tolist()  # type: ignore[no-any-return]
-
-
-def _write_keras_seeds(state: Any, seeds: list[int]) -> None:
-    code.find("keras.src.random.seed_generator", "global_seed_generator")().state.assign(seeds)
-
-
 # Searching these would only cost time: `generators` has what they keep.
-_WITHOUT_GENERATORS = sys.stdlib_module_names | {"convoyfl", "numpy", "torch"}
+_WITHOUT_GENERATORS = sys.stdlib_module_names | {"convoyfl"}
 
 _TWISTER_BYTES = 625 * 4  # its words, and its position among them
 
-_KERAS = "keras.src.backend.common.global_state"
+# Those of Python itself. A library's are in its adapter.
 _SWITCHES = {
-    "folder": _functions("os", "getcwd", "chdir"),
-    "import path": _Switch("sys", lambda m: m.path.copy(), _extend_import_path),
-    "decimal precision": _Switch(
+    "folder": Switch.of_functions("os", "getcwd", "chdir"),
+    "import path": Switch("sys", lambda system: system.path.copy(), _extend_import_path),
+    "decimal precision": Switch(
         "decimal",
-        lambda m: (m.getcontext().prec, m.getcontext().rounding),
-        lambda m, v: m.setcontext(m.Context(*v)),
+        lambda decimal: (decimal.getcontext().prec, decimal.getcontext().rounding),
+        lambda decimal, saved: decimal.setcontext(decimal.Context(*saved)),
     ),
-    "scikit-learn": _Switch("sklearn", lambda m: m.get_config(), lambda m, v: m.set_config(**v)),
-    "torch products": _functions(
-        "torch", "get_float32_matmul_precision", "set_float32_matmul_precision"
-    ),
-    "numpy errors": _Switch("numpy", lambda m: m.geterr(), lambda m, v: m.seterr(**v)),
-    "torch dtype": _functions("torch", "get_default_dtype", "set_default_dtype"),
-    "torch gradients": _functions("torch", "is_grad_enabled", "set_grad_enabled"),
-    "torch threads": _functions("torch", "get_num_threads", "set_num_threads"),
-    "torch determinism": _Switch(
-        "torch",
-        lambda m: m.get_deterministic_debug_mode(),
-        lambda m, v: m.set_deterministic_debug_mode(v),
-    ),
-    "cudnn determinism": _attribute("torch", "backends.cudnn.deterministic"),
-    "cudnn benchmark": _attribute("torch", "backends.cudnn.benchmark"),
-    # A restored hook has its number, which a new one must not take.
-    "torch hooks": _attribute("torch", "utils.hooks.RemovableHandle.next_id"),
-    "keras policy": _Switch(
-        "keras",
-        lambda m: m.config.dtype_policy().name,
-        lambda m, v: m.config.set_dtype_policy(v),
-    ),
-    "keras names": _Switch(
-        _KERAS,
-        lambda m: dict(m.get_global_attribute("object_name_uids") or {}),
-        lambda m, v: m.set_global_attribute("object_name_uids", defaultdict(int, v)),
-    ),
-    "keras seeds": _Switch(_KERAS, _read_keras_seeds, _write_keras_seeds),
 }
 
 
@@ -100,21 +48,21 @@ def restore_import_path(saved: dict[str, Any]) -> None:
 class SharedGenerators:
     """Make it when they have been seeded, as every worker of this node seeds them.
 
-    Many flows use only torch's or their own, so Python's and NumPy's are saved only once used.
+    Many flows use only a library's or their own, so Python's and NumPy's are saved only once used.
     """
 
     def __init__(self) -> None:
-        self._seeded = generators.capture(("python", "numpy"))
+        self._seeded = generators.python_state() | generators.numpy_state()
         self._python = random.getstate()
         self._numpy = _numpy_words()
 
     def capture(self) -> dict[str, Any]:
-        used = {
-            "python": random.getstate() != self._python,
-            "numpy": _numpy_words() != self._numpy,
-            "torch": True,
-        }
-        return generators.capture([name for name in used if used[name]])
+        states = generators.library_states()
+        if random.getstate() != self._python:
+            states |= generators.python_state()
+        if _numpy_words() != self._numpy:
+            states |= generators.numpy_state()
+        return states
 
     def restore(self, saved: dict[str, Any]) -> None:
         generators.restore(self._seeded | saved)
@@ -151,22 +99,19 @@ class ProcessState:
             else:
                 os.environb[name] = value
         for name, value in saved["switches"].items():
-            _SWITCHES[name].write(code.find(_SWITCHES[name].module, ""), value)
+            switch = _switch_named(name)
+            switch.write(importlib.import_module(switch.module), value)
         for place, filling in saved["libraries"].items():
-            generator = code.find(*place)
+            generator = find_anything(*place)
             _state_kind(type(generator)).fill(generator, filling)
         self._shared.restore(saved["generators"])  # last, as the imports above may draw
 
     def reseed(self, salt: bytes) -> None:
         sources = [random._inst, np.random.mtrand._rand, *self._library_generators().values()]
-        if torch := sys.modules.get("torch"):
-            seed = generator_kinds.mixed(bytes(torch.get_rng_state().numpy()), salt)
-            torch.manual_seed(seed % 2**63)  # which seeds the GPUs too
-        if _KERAS in sys.modules:
-            sources.append(sys.modules[_KERAS].get_global_attribute("global_seed_generator"))
+        for adapter in libraries.in_use():
+            adapter.reseed_generators(salt)
         for source in sources:
-            kind = generator_kinds.kind_for(type(source)) or objects.INSTANCE
-            kind.reseed(source, salt)
+            _state_kind(type(source)).reseed(source, salt)
             if type(source) is np.random.RandomState:
                 bits = source._bit_generator
                 _state_kind(type(bits)).reseed(bits, salt)
@@ -188,7 +133,7 @@ class ProcessState:
             known |= {id(np.random.mtrand._rand), id(np.random.mtrand._rand._bit_generator)}
             for name in sorted(sys.modules.keys() - self._searched):
                 self._searched.add(name)
-                if name.partition(".")[0] not in _WITHOUT_GENERATORS and not self._is_own(name):
+                if _may_hold_generators(name) and not self._is_own(name):
                     for path, generator in _generators_in(name):
                         if id(generator) not in known:
                             known.add(id(generator))
@@ -204,9 +149,24 @@ def _numpy_words() -> bytes | None:
     return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
 
 
+def _may_hold_generators(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in _WITHOUT_GENERATORS or sys.modules.get(module) is None:
+        return False
+    return all(adapter.may_hold_generators for adapter in libraries.of_module(package))
+
+
+def _switch_named(name: str) -> Switch:
+    library = libraries.library_in(name)
+    return libraries.adapter(library).switches[name] if library else _SWITCHES[name]
+
+
 def _read_switches() -> dict[str, Any]:
+    switches = dict(_SWITCHES)
+    for adapter in libraries.in_use():
+        switches.update(adapter.switches)
     found = {}
-    for name, switch in _SWITCHES.items():
+    for name, switch in switches.items():
         if module := sys.modules.get(switch.module):
             try:
                 found[name] = switch.read(module)
@@ -232,4 +192,6 @@ def _generators_in(module: str) -> list[tuple[str, Any]]:
 
 @per_type
 def _state_kind(kind: type) -> Kind:
-    return generator_kinds.kind_for(kind) or generator_kinds.PYTHON
+    """The kind of a generator of NumPy's or Python's."""
+    choice = adapters_choice(kind)
+    return choice if isinstance(choice, Kind) else generator_kinds.PYTHON

@@ -10,7 +10,7 @@ from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.recovery import memory
 from convoyfl.recovery.first_build import Area, Node
 from convoyfl.recovery.kinds import code, containers
-from convoyfl.recovery.kinds.base import Kind, Namespace, pairs
+from convoyfl.recovery.kinds.base import Kind, Namespace, kind_named, pairs
 from convoyfl.recovery.script import ADDRESS, MAKE, PROCESS, Script
 
 
@@ -72,23 +72,23 @@ class Reader:
                 self._objects.append(self._make(kind, *details, for_export=for_export))
                 self._keys.append(details[0])
             else:
-                self._fill(Kind.by_name[kind], *details, for_export=for_export)
+                self._fill(kind_named(kind), *details, for_export=for_export)
 
     def _make(self, name: str, key: int | None, parts: Any, *, for_export: bool) -> Any:
         if key in self._found:
             found = self._found[key]
             return found.value if isinstance(found, Node) else found
-        if parts is None or (for_export and Kind.by_name[name].is_handle):
+        if parts is None or (for_export and kind_named(name).is_handle):
             return _Missing
         arguments = self._parts(parts)
         if any(each is _Missing for each in arguments):
-            if Kind.by_name[name] is not containers.TUPLE or not for_export:
+            if kind_named(name) is not containers.TUPLE or not for_export:
                 return _Missing
             arguments = self._whole(parts, is_needed=False)
         if name == code.NAMED.name and arguments[0] == FLOW_MODULE:
             arguments[0] = self._main
         try:
-            return Kind.by_name[name].make(*arguments)
+            return kind_named(name).make(*arguments)
         except (AttributeError, ImportError):
             if key is None or for_export:
                 raise
@@ -156,10 +156,10 @@ class Reader:
 
     def _region(self, number: int) -> memory.Region | None:
         if number not in self._regions:
-            key, root, stored, device = self._script.regions[number]
+            key, root, stored, storage = self._script.regions[number]
             area: Area | None = None if key is None else self._found.get(key)
             if area is None:
-                region = None if stored is None else memory.allocate(self._bytes(stored), device)
+                region = None if stored is None else memory.allocate(self._bytes(stored), storage)
             else:
                 region = area.region
                 if root and stored is not None:

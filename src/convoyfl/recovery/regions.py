@@ -75,8 +75,7 @@ class Regions:
                 root = home.root if home.is_changed else None
                 is_needed = home.is_changed or (is_whole and not home.is_frozen)
             data = self._store(region.read()) if is_needed else None
-            device = None if region.storage() is None else region.device
-            self.table.append((key, root, data, device))
+            self.table.append((key, root, data, region.storage_place()))
         return self._numbers[id(home)]
 
     def _store(self, data: NDArray[Any]) -> bytes | int:

@@ -29,5 +29,5 @@ class Script(NamedTuple):
     attributes: dict[str, Any]  # those of the node's copy of the flow
     places: list[tuple[int, int, int]]  # region, offset and size
     # The region's key in the first build; its root, if it has changed; its bytes, or the number of
-    # their buffer; and the device, if it is a torch storage.
+    # their buffer; and `Region.storage_place`.
     regions: list[tuple[int | None, str | None, bytes | int | None, str | None]]

@@ -15,6 +15,7 @@ from typing import Any
 
 from convoyfl.disk.files import files_under, sync
 from convoyfl.errors import StorageError
+from convoyfl.linux import descriptors
 from convoyfl.recovery.kinds.files import path_of
 
 _SQLITE = b"SQLite format 3\0"
@@ -60,7 +61,7 @@ class Shelter:
         if written:
             ours = [each for each in gc.get_objects() if type(each) in _PLAIN_FILES]
             handles = [(handle, path) for handle in ours if (path := path_of(handle))]
-            foreign = _open_paths(but={handle.fileno() for handle, _ in handles})
+            foreign = descriptors.open_paths(but={handle.fileno() for handle, _ in handles})
             for name in written:
                 path = self._folder / name
                 writers = [each for each, at in handles if at == path and each.writable()]
@@ -121,12 +122,3 @@ def _refuse_to_wait(status: int, remaining: int, total: int) -> None:
             "This node's worker was restarted, and its callable has left a transaction open in a "
             "database that steps had written to. Have it call commit()."
         )
-
-
-def _open_paths(but: set[int]) -> set[Path]:
-    paths = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        with suppress(OSError):
-            if int(descriptor) not in but:
-                paths.add(Path(os.readlink(f"/proc/self/fd/{descriptor}")))
-    return paths

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from convoyfl.codec.buffers import Packer
-from convoyfl.codec.guard import is_data_set
+from convoyfl.codec.walk import is_data_set
 from convoyfl.recovery import paths
 from convoyfl.recovery.fingerprints import is_address, is_process_id
 from convoyfl.recovery.first_build import PRIVATE, FirstBuild, Node

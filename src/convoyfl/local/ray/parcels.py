@@ -12,9 +12,10 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from convoyfl.codec import libraries
 from convoyfl.codec.blob_store import aligned_memory
+from convoyfl.codec.classes import dotted
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.vocabulary import dotted
 from convoyfl.flow.spec import Runtime, RuntimeView
 
 _LARGE = 1 << 15  # bytes from which a buffer stays outside the pickle
@@ -45,6 +46,7 @@ def _writable(buffer: NDArray[np.uint8]) -> Any:
 
 
 def numbered_class(number: int) -> type:
+    """Only a name in the pickle: `_Unpickler` puts the look-up in its place."""
     raise pickle.UnpicklingError("Only Parcel.open knows the classes' numbers.")
 
 
@@ -61,16 +63,20 @@ class Wrapper(cloudpickle.Pickler):  # type: ignore[misc]
     """Makes one parcel. `numbers` gives the classes that the other end has, by id."""
 
     def __init__(self, numbers: Mapping[int, int]) -> None:
-        file, buffers = io.BytesIO(), list[NDArray[np.uint8]]()
+        file = io.BytesIO()
+        buffers: list[NDArray[np.uint8]] = []
 
-        def is_inline(buffer: pickle.PickleBuffer) -> bool:  # no method: a cycle would hold memory
+        # Not a method: that would make a cycle, which keeps the buffers until it is collected.
+        def is_inline(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
             if raw.nbytes >= _LARGE:
                 buffers.append(np.frombuffer(raw, np.uint8))
             return raw.nbytes < _LARGE
 
         super().__init__(file, 5, is_inline)
-        self._file, self._buffers, self._numbers = file, buffers, numbers
+        self._file = file
+        self._buffers = buffers
+        self._numbers = numbers
 
     def wrap(self, value: Any) -> Parcel:
         self.dump(value)
@@ -84,10 +90,8 @@ class Wrapper(cloudpickle.Pickler):  # type: ignore[misc]
             return numbered_class, (self._numbers[id(value)],)
         if kind is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        if kind.__module__.startswith("torch"):
-            from convoyfl.codec import tensors
-
-            if recipe := tensors.recipe_for(value):
+        for adapter in libraries.of_type(kind):
+            if recipe := adapter.pickling_recipe(value):
                 return recipe.make, recipe.arguments, recipe.state
         if Runtime in kind.__mro__:  # the real one holds every site's private attributes
             return RuntimeView, (value.collaborators, value.aggregator, "ray")

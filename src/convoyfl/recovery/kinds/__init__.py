@@ -1,7 +1,7 @@
 """One `Kind` for each way in which objects keep state, and the choice among them.
 
-To teach recovery a new library, give its objects a kind here. Most need none: an instance of a
-class written in Python is taken apart attribute by attribute.
+A library's own kinds are in its adapter, in `convoyfl.frameworks`. Most objects need none: an
+instance of a class written in Python is taken apart attribute by attribute.
 """
 
 import csv
@@ -17,23 +17,19 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec.guard import is_data_set
-from convoyfl.codec.walk import has_base, is_tensor_type
+from convoyfl.codec.classes import has_base
+from convoyfl.codec.walk import is_data_set
 from convoyfl.recovery import rebuilding
 from convoyfl.recovery.kinds import (
     arrays,
     code,
     containers,
     files,
-    generators,
     handles,
     objects,
     stores,
 )
-from convoyfl.recovery.kinds import torch as torch_kinds
-from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, is_among
-
-Choice = Kind | Callable[[Any], Kind]  # a function, where the type alone does not settle it
+from convoyfl.recovery.kinds.base import ATOMS, Absent, Choice, Kind, adapters_choice, is_among
 
 _CONSTANTS = (
     *("builtins.range", "builtins.slice", "builtins.ellipsis", "builtins.NotImplementedType"),
@@ -41,19 +37,9 @@ _CONSTANTS = (
     *("datetime.", "zoneinfo.", "decimal.Decimal", "fractions.Fraction"),
     *("pathlib.PurePath", "pathlib._local.PurePath"),
     *("types.GenericAlias", "types.UnionType", "typing._Final", "typing.TypeVar"),
-    *("numpy.generic", "numpy.dtype", "numpy.ufunc"),
-    *("torch.dtype", "torch.device", "torch.Size", "torch.layout", "torch.memory_format"),
-    *(f"pyarrow.lib.{name}" for name in ("Array", "ChunkedArray", "RecordBatch", "Table")),
-    *(f"pyarrow.lib.{name}" for name in ("Buffer", "DataType", "Field", "Scalar", "Schema")),
-    *("datasets.table.Table", "fsspec.spec.AbstractFileSystem"),
+    "fsspec.spec.AbstractFileSystem",
 )
-# Their objects hold caches and C parts that only their own way of pickling can tell from data.
-_SEALED = (
-    *("pandas.core.generic.NDFrame", "pandas.core.indexes.base.Index", "pandas.Index"),
-    *("pandas.core.arrays.", "pandas.arrays.", "pandas.core.dtypes.", "pandas._libs.tslibs."),
-    *("pandas.api.extensions.", "polars.", "PIL.Image.Image", "tokenizers.", "sentencepiece."),
-)
-_JAX_ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl", "jax.Array")
+_SEALED = ("PIL.Image.Image",)
 _PLAIN = ATOMS | {*containers.MUTABLE, tuple}
 _CSV = type(csv.reader([])), type(csv.writer(io.StringIO()))
 _STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
@@ -129,22 +115,18 @@ class Kinds:
         return self._library_choice(kind) or self._general_choice(kind)
 
     def _library_choice(self, kind: type) -> Choice | None:
-        if is_tensor_type(kind):
-            return torch_kinds.choose_for_tensor
-        if has_base(kind, *_JAX_ARRAYS):
-            return _jax_array
         if has_base(kind, "_io._IOBase") and not issubclass(kind, io.StringIO | io.BytesIO):
             return self._file
         if is_among(kind, _CONSTANTS):
             return objects.CONSTANT
+        if choice := adapters_choice(kind):
+            return choice
         if is_among(kind, _SEALED):
             return objects.SEALED
         for base, found in (handles.BY_BASE | stores.BY_BASE).items():
             if has_base(kind, base):
                 return found
-        if handles.is_service(kind):
-            return handles.SERVICE
-        return generators.kind_for(kind) or torch_kinds.kind_for(kind)
+        return handles.SERVICE if handles.is_service(kind) else None
 
     def _general_choice(self, kind: type) -> Choice:
         native = objects.native_base(kind)
@@ -241,12 +223,8 @@ def _around(value: Any, obstacles: list[Any]) -> Kind:
 def _would_lose_by_rebuilding(kind: Kind, value: Any) -> bool:
     """A generator would repeat its noise, and a file its lines."""
     is_stored_stream = kind is files.STREAM and files.path_of(value) is not None
-    return kind.is_always_saved or isinstance(kind, generators.Modern) or is_stored_stream
+    return kind.is_always_saved or kind.is_generator or is_stored_stream
 
 
 def _tuple(value: tuple[Any, ...]) -> Kind:
     return containers.FLAT_TUPLE if ATOMS.issuperset(map(type, value)) else containers.TUPLE
-
-
-def _jax_array(value: Any) -> Kind:
-    return objects.SEALED if generators.is_jax_key(value) else objects.CONSTANT

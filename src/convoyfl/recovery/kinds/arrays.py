@@ -1,4 +1,4 @@
-"""NumPy's arrays."""
+"""NumPy's arrays, on which recovery's picture of memory is built."""
 
 import mmap
 from collections.abc import Iterable, Sequence
@@ -21,12 +21,19 @@ class OverMemory(Kind):
     def span(self, value: Any) -> Span:
         raise NotImplementedError
 
+    def elements(self, value: Any) -> bytes:
+        """Its own elements in order, wherever they lie in that memory."""
+        raise NotImplementedError
+
 
 class Array(OverMemory):
     name = "numpy.ndarray"
 
     def span(self, value: Any) -> Span:
         return Span.of(value)
+
+    def elements(self, value: Any) -> bytes:
+        return bytes(value.tobytes())
 
     def held(self, value: Any) -> Sequence[Any]:
         # A subclass has attributes, such as a masked array's mask. A memmap's only name its file.

@@ -1,9 +1,10 @@
 """What recovery needs to know about any kind of object."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-from convoyfl.codec.vocabulary import dotted
+from convoyfl.codec import libraries
+from convoyfl.codec.classes import dotted
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str})
 
@@ -39,6 +40,7 @@ class Kind:
     is_handle: ClassVar[bool] = False  # means nothing outside its process, so no export has it
     is_output: ClassVar[bool] = False  # may have a buffer, which is flushed after each task
     is_always_saved: ClassVar[bool] = False  # a second build need not make it alike
+    is_generator: ClassVar[bool] = False  # of random numbers
 
     by_name: ClassVar[dict[str, "Kind"]] = {}
 
@@ -89,6 +91,27 @@ class Kind:
 
     def reseed(self, value: Any, salt: bytes) -> None:
         """If it is a source of random numbers, move it to a stream that `salt` picks."""
+
+
+Choice = Kind | Callable[[Any], Kind]  # a function, where the type alone does not settle it
+
+
+def kind_named(name: str) -> Kind:
+    """The kind with this stored name. A library's kinds exist once its adapter is imported."""
+    if name not in Kind.by_name:
+        libraries.in_use()
+        if library := libraries.library_in(name):
+            libraries.adapter(library)
+    return Kind.by_name[name]
+
+
+def adapters_choice(kind: type) -> Choice | None:
+    """What the adapter of one of the libraries that a class derives from says about it."""
+    for adapter in libraries.of_type(kind):
+        for name, choice in adapter.kinds.items():
+            if is_among(kind, (name,)):
+                return choice
+    return None
 
 
 class Namespace(Kind):

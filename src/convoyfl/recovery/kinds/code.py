@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from convoyfl.codec import names as stable_names
 from convoyfl.recovery.kinds.base import Absent, Kind, Label, Namespace
 
 # What Python keeps in a class for itself, and makes anew with it.
@@ -21,11 +22,6 @@ _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__slots__", "_abc_i
 
 class OtherPython(Exception):
     pass
-
-
-def find(module: str, name: str) -> Any:
-    found = importlib.import_module(module)
-    return operator.attrgetter(name)(found) if name else found
 
 
 def globals_of(module: Any) -> dict[str, Any]:
@@ -68,7 +64,7 @@ class Named(Kind):
 
     def __init__(self, module: str = "", attribute: str = "") -> None:
         super().__init__()
-        self.place = module, attribute
+        self.place = stable_names.to_store(module, attribute)
 
     def fingerprint(self, value: Any) -> object:
         return self.place
@@ -77,7 +73,7 @@ class Named(Kind):
         return self.place
 
     def make(self, *arguments: Any) -> Any:
-        return find(*arguments)
+        return stable_names.find_anything(*arguments)
 
 
 class Gap(Kind):
@@ -399,7 +395,7 @@ CACHE = Cache()
 NAMED = Named()
 GAP = Gap()
 
-CACHED_FUNCTION = type(functools.cache(find))
+CACHED_FUNCTION = type(functools.cache(globals_of))
 BY_BASE: dict[type, Kind] = {
     types.CellType: Cell(),
     types.MethodType: Wrapper("__func__", "__self__"),

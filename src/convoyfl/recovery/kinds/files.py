@@ -1,7 +1,6 @@
 """Open files. Their position is state; their content lies outside the process."""
 
 import csv
-import fcntl
 import gc
 import hashlib
 import io
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from convoyfl import limits
+from convoyfl.linux import descriptors
 from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds.base import Kind, Unsavable, cannot_be_saved
 
@@ -40,7 +40,7 @@ def path_of(file: Any) -> Path | None:
     try:
         status = os.fstat(file.fileno())
         if stat.S_ISREG(status.st_mode) and status.st_nlink:
-            return Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
+            return descriptors.path_of(file.fileno())
     except (OSError, ValueError):
         pass
     return None
@@ -84,7 +84,8 @@ def _position_after_next(file: "io.TextIOWrapper[Any]") -> int:
     decoder = next(each for each in gc.get_referents(file) if hasattr(each, "getstate"))
     undecoded, flags = decoder.getstate()
     holds_return = isinstance(decoder, io.IncrementalNewlineDecoder) and flags & 1
-    chunk_end, ahead = file.buffer.tell(), []
+    chunk_end = file.buffer.tell()
+    ahead = []
     end = chunk_end - len(undecoded) - holds_return
     with suppress(UnicodeError):  # in the next chunk, which is for the flow to meet
         while (character := file.read(1)) and file.buffer.tell() == chunk_end:
@@ -96,7 +97,8 @@ def _position_after_next(file: "io.TextIOWrapper[Any]") -> int:
     lines = _RAW_LINES.split(file.buffer.read(end - start))
     rest = lines[len(lines) - 2 * len(others) :]
     line = lines[len(lines) - 2 * len(others) - 1]
-    encoding, errors = file.encoding.removesuffix("-sig"), file.errors or "strict"
+    encoding = file.encoding.removesuffix("-sig")
+    errors = file.errors or "strict"
     is_whole_line = line.decode(encoding, "replace" if errors == "strict" else errors) == first
     size = len(line) if is_whole_line else len(first.encode(encoding, errors))
     return file.seek(end - sum(map(len, rest)) - size)
@@ -126,7 +128,8 @@ class File(Kind):
     def arguments(self, value: Any) -> Sequence[Any]:
         if value.closed:
             return [os.devnull, "r"]
-        raw, path = raw_file(value), lasting_path_of(value)
+        raw = raw_file(value)
+        path = lasting_path_of(value)
         if raw is None or path is None:
             raise cannot_be_saved(value)
         if not isinstance(value, io.TextIOWrapper):
@@ -144,7 +147,7 @@ class File(Kind):
         if path := lasting_path_of(value):
             return [position_of(value), str(path), None]
         # A temporary file goes with its process, so its content is state.
-        return [position_of(value), None, Path(f"/proc/self/fd/{value.fileno()}").read_bytes()]
+        return [position_of(value), None, descriptors.alias_of(value.fileno()).read_bytes()]
 
     def make(self, *arguments: Any) -> Any:
         def keeping_content(name: str, flags: int) -> int:
@@ -159,12 +162,10 @@ class File(Kind):
             return
         value.flush()
         if content is not None:
-            Path(f"/proc/self/fd/{value.fileno()}").write_bytes(content)
+            descriptors.alias_of(value.fileno()).write_bytes(content)
         elif path and path != str(path_of(value)) and os.path.exists(path):
             # The callable has chosen another name this time, such as one with the time in it.
-            descriptor = os.open(path, fcntl.fcntl(value, fcntl.F_GETFL))
-            os.dup2(descriptor, value.fileno(), inheritable=False)
-            os.close(descriptor)
+            descriptors.redirect(value.fileno(), path)
         value.seek(position)
 
     def flush(self, value: Any) -> Any:

@@ -57,10 +57,6 @@ _STATELESS = (
     "builtins.module",
     "posix.DirEntry",
     "re.Match",
-    "torch.ScriptFunction",
-    "torch.ScriptMethod",
-    "torch.jit.ScriptFunction",
-    *("torch.ConcreteModuleType", "torch.ModuleDict", "torch.ParameterDict", "torch.BufferDict"),
 )
 
 
@@ -246,6 +242,7 @@ OPAQUE = Opaque()
 FINISHED_THREAD = FinishedThread()
 REBUILT = Rebuilt()
 SENTINEL = Sentinel()
+EVENT_WRITER = EventWriter()
 
 BY_TYPE: dict[type, Kind] = {
     _LOCK: Lock(),
@@ -257,6 +254,5 @@ BY_TYPE: dict[type, Kind] = {
 }
 BY_BASE: dict[str, Kind] = {
     "_hashlib.HASH": Watched(lambda hasher: hasher.digest()),
-    "tensorboardX.writer.SummaryWriter": EventWriter(),
-    "torch.utils.tensorboard.writer.SummaryWriter": EventWriter(),
+    "tensorboardX.writer.SummaryWriter": EVENT_WRITER,
 }

@@ -4,21 +4,21 @@ import copyreg
 import enum
 import pickle
 import random
-import sys
 import threading
 import types
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convoyfl.codec.walk import has_base, per_type, slots_of
+from convoyfl.codec import libraries
+from convoyfl.codec.classes import per_type
+from convoyfl.codec.walk import slots_of
 from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds import containers, generators
 from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, Label, cannot_be_saved
-from convoyfl.recovery.memory import Buffer, Region, Span
+from convoyfl.recovery.memory import Buffer
 
 _IS_HEAP_TYPE = 1 << 9
 _POINTER_BYTES = tuple.__itemsize__
@@ -74,6 +74,11 @@ def _slot_value(slot: types.MemberDescriptorType, value: Any) -> Any:
         return slot.__get__(value)
     except AttributeError:
         return Absent
+
+
+def _reseed_by_adapter(value: Any, salt: bytes) -> None:
+    for adapter in libraries.of_type(type(value)):
+        adapter.reseed(value, salt)
 
 
 class Instance(Kind):
@@ -137,7 +142,10 @@ class Instance(Kind):
             layout.contents.fill(value, contents)
 
     def reseed(self, value: Any, salt: bytes) -> None:
-        generators.reseed_instance(value, salt)
+        if isinstance(value, random.Random):
+            generators.PYTHON.reseed(value, salt)
+        else:
+            _reseed_by_adapter(value, salt)
 
     @staticmethod
     def _attributes(value: Any, layout: _Layout) -> Any:
@@ -308,15 +316,6 @@ class Sealed(Kind):
             raise cannot_be_saved(value)
         return digest
 
-    def fingerprint(self, value: Any) -> object:
-        if has_base(type(value), "pandas.core.generic.NDFrame"):
-            # By its values: one that is read back from a cache has its blocks laid out otherwise.
-            with suppress(TypeError):  # it holds what pandas cannot hash
-                rows = sys.modules["pandas"].util.hash_pandas_object(value).to_numpy()
-                columns = repr(list(getattr(value, "columns", ())))
-                return new_hash(rows).digest(), columns
-        return self.signature(value)
-
     def arguments(self, value: Any) -> Sequence[Any]:
         buffers: list[pickle.PickleBuffer] = []
         try:
@@ -329,8 +328,7 @@ class Sealed(Kind):
         return pickle.loads(arguments[0], buffers=[each.array() for each in arguments[1:]])
 
     def reseed(self, value: Any, salt: bytes) -> None:
-        if generators.is_jax_key(value):
-            generators.reseed_jax_key(value, salt)
+        _reseed_by_adapter(value, salt)
 
 
 class Constant(Sealed):
@@ -369,10 +367,9 @@ class _Hashing(pickle.Pickler):
         self.hasher.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
 
     def reducer_override(self, value: Any) -> Any:
-        if has_base(type(value), "torch.storage.TypedStorage", "torch.storage.UntypedStorage"):
-            # Its own pickle holds its address.
-            region = Region(Span.of(getattr(value, "_untyped_storage", value)))
-            return tuple, ([region.read()],)
+        for adapter in libraries.of_type(type(value)):
+            if (reduced := adapter.reduce_for_digest(value)) is not NotImplemented:
+                return reduced
         return NotImplemented
 
 

@@ -1,4 +1,4 @@
-"""Handles on stored data: databases, HDF5 and Parquet files, maps and temporary folders."""
+"""Handles on stored data: databases, maps and temporary folders."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,9 +11,8 @@ from convoyfl.recovery.kinds.base import (
     Unsavable,
     cannot_be_saved,
 )
-from convoyfl.recovery.kinds.files import HASHED_UP_TO, fingerprint_of_file
+from convoyfl.recovery.kinds.files import HASHED_UP_TO
 from convoyfl.recovery.kinds.handles import Service, Watched
-from convoyfl.recovery.kinds.objects import digest_of_pickle
 
 
 class Source(Service):
@@ -43,10 +42,6 @@ def _state_of_map(memory: Any) -> object:
     with memoryview(memory) as view:
         is_hashed = not view.readonly and len(view) <= HASHED_UP_TO
     return memory.tell(), is_hashed and new_hash(memory).digest()
-
-
-def _digest_of_matrix(matrix: Any) -> object:
-    return digest_of_pickle([matrix.get_data(), matrix.get_label(), matrix.get_weight()])
 
 
 class TemporaryFolder(Service):
@@ -156,41 +151,9 @@ class Database(Kind):
         return cursor.execute(query).fetchall()  # type: ignore[no-any-return]
 
 
-class Hdf5(Kind):
-    """A file, group or data set of h5py. Data sets often open theirs at the first read."""
-
-    name = "h5py"
-    is_handle = True
-    is_output = True
-
-    def flush(self, value: Any) -> Any:
-        if value and value.file.mode != "r":
-            value.file.flush()
-
-    def fingerprint(self, value: Any) -> object:
-        is_data = value and value.file.mode == "r"
-        return fingerprint_of_file(value.file.filename) if is_data else None
-
-    def arguments(self, value: Any) -> Sequence[Any]:
-        if not value or value.file.mode != "r":
-            raise cannot_be_saved(value)
-        return [value.file.filename, value.name]
-
-    def make(self, *arguments: Any) -> Any:
-        import h5py
-
-        path, name = arguments
-        return h5py.File(path, "r") if name == "/" else h5py.File(path, "r")[name]
-
-
 BY_BASE: dict[str, Kind] = {
     "sqlite3.Connection": Database(),
     "sqlite3.Cursor": Cursor(lambda cursor: cursor.description),
-    "h5py._hl.base.HLObject": Hdf5(),
     "mmap.mmap": MemoryMap(_state_of_map),
     "tempfile.TemporaryDirectory": TemporaryFolder(),
-    "pyarrow.parquet.core.ParquetFile": Source(
-        lambda file: digest_of_pickle(file.metadata.to_dict())
-    ),
-    "xgboost.core.DMatrix": Source(_digest_of_matrix),
 }

@@ -1,4 +1,4 @@
-"""Tensors in a node's own state: views of one storage stay views, and gradients are kept."""
+"""Tensors in a copy that stays on its machine: views stay views, and gradients are kept."""
 
 from typing import Any
 
@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from convoyfl.codec import tensors
 from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.refusal import Refused
 from convoyfl.errors import StorageError
+from convoyfl.frameworks.torch import recipes
 
 
 def recipe_for(value: Any) -> Recipe | None:
     if type(value) is torch.UntypedStorage:
-        whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
-        return Recipe(make_storage, (tensors.raw_bytes(whole), str(value.device)))
+        return Recipe(make_storage, (recipes.raw_bytes(as_tensor(value)), str(value.device)))
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return None
     if has_live_graph(value):
@@ -34,18 +33,22 @@ def recipe_for(value: Any) -> Recipe | None:
     flags = value.requires_grad, type(value) is torch.nn.Parameter
     grad = value.grad if value.is_leaf else None
     registers = value._backward_hooks, value._post_accumulate_grad_hooks
-    hooks = (
-        [list((each or {}).values()) for each in registers]
-        if any(registers) and value.is_leaf
-        else None
-    )
+    hooks = None
+    if value.is_leaf and any(registers):
+        hooks = [list((each or {}).values()) for each in registers]
     return Recipe(make_view, (*view, grad, hooks, *flags), vars(value) or None)
+
+
+def as_tensor(storage: Any) -> Any:
+    """All of a storage, as a tensor of bytes."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def has_live_graph(tensor: Any) -> bool:
     """Whether `backward` could still be called: it frees the graph's saved tensors when it is."""
-    found, seen = [tensor.grad_fn] if tensor.grad_fn else [], set[Any]()
-    for function in found:
+    found = [tensor.grad_fn] if tensor.grad_fn else []
+    seen: set[Any] = set()
+    for function in found:  # which grows on the way
         for name in dir(function):
             if name.startswith("_saved_"):
                 try:
@@ -73,7 +76,7 @@ def make_kept_loss(number: Any) -> Any:
 
 
 def make_storage(raw: NDArray[np.uint8], device: str) -> Any:
-    return tensors.from_bytes(raw, torch.uint8).to(tensors.nearest_device(device)).untyped_storage()
+    return recipes.from_bytes(raw, torch.uint8).to(recipes.nearest_device(device)).untyped_storage()
 
 
 def make_view(
@@ -87,7 +90,7 @@ def make_view(
     *flags: bool,
 ) -> Any:
     data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
-    tensor = tensors.finish(data, *flags)
+    tensor = recipes.as_leaf(data, *flags)
     tensor.grad = grad
     if hooks and tensor.requires_grad:
         for hook in hooks[0]:

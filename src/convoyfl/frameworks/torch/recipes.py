@@ -1,4 +1,4 @@
-"""Recipes for torch. Imported only once a state holds something of torch's."""
+"""How tensors and generators travel: as their own elements, with no storage and no gradient."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from convoyfl.codec.grammar import Recipe
 
+# The methods that give the two index tensors of each compressed sparse layout.
 _COMPRESSED = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
     torch.sparse_bsr: ("crow_indices", "col_indices"),
@@ -45,7 +46,8 @@ def recipe_for(value: Any) -> Recipe | None:
 def _quantized_recipe(data: Any) -> Recipe:
     if data.qscheme() is torch.per_tensor_affine:
         return Recipe(make_quantized, (data.int_repr(), data.q_scale(), data.q_zero_point(), None))
-    scales, zeros = data.q_per_channel_scales(), data.q_per_channel_zero_points()
+    scales = data.q_per_channel_scales()
+    zeros = data.q_per_channel_zero_points()
     return Recipe(make_quantized, (data.int_repr(), scales, zeros, data.q_per_channel_axis()))
 
 
@@ -57,6 +59,7 @@ def raw_bytes(data: Any) -> NDArray[np.uint8]:
 
 
 def from_bytes(raw: NDArray[np.uint8], dtype: Any) -> Any:
+    """A flat tensor, which shares a large and aligned array's memory."""
     if type(raw) is not np.ndarray:
         raise TypeError("a tensor's bytes must be an array")
     if not raw.size:
@@ -81,7 +84,8 @@ def nearest_device(name: str) -> Any:
     return torch.device(next(iter(counts)), 0) if counts else torch.device("cpu")
 
 
-def finish(data: Any, requires_grad: bool, is_parameter: bool) -> Any:
+def as_leaf(data: Any, requires_grad: bool, is_parameter: bool) -> Any:
+    """The parameter or plain tensor over this data. Recipes end in these two flags."""
     if is_parameter:
         return torch.nn.Parameter(data, requires_grad)
     return data.detach().requires_grad_(requires_grad)
@@ -95,6 +99,7 @@ def make_tensor(
     device: str,
     *flags: bool,
 ) -> Any:
+    """`raw` is None for the meta device. `order` is that of the axes in memory, if permuted."""
     if raw is None:
         data = torch.empty(shape, dtype=dtype, device="meta")
     else:
@@ -103,7 +108,7 @@ def make_tensor(
             data = data.to(nearest_device(device))
     if order is not None:
         data = data.permute([order.index(axis) for axis in range(len(order))])
-    return finish(data, *flags)
+    return as_leaf(data, *flags)
 
 
 def make_sparse(layout: Any, shape: tuple[int, ...], parts: Any, *flags: bool) -> Any:
@@ -114,7 +119,7 @@ def make_sparse(layout: Any, shape: tuple[int, ...], parts: Any, *flags: bool) -
         )
     else:
         data = torch.sparse_compressed_tensor(*parts, shape, layout=layout, check_invariants=True)
-    return finish(data, *flags)
+    return as_leaf(data, *flags)
 
 
 def make_quantized(integers: Any, scale: Any, zero: Any, axis: int | None) -> Any:

@@ -1,22 +1,30 @@
-"""What is special about torch. Nothing here imports it before a value of its own turns up."""
+"""How recovery saves torch's objects, and patches them after a restart."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from convoyfl.codec.vocabulary import dotted
-from convoyfl.codec.walk import has_base, is_optimizer_type
-from convoyfl.recovery.kinds import objects
+import torch
+
+from convoyfl.codec.classes import dotted
+from convoyfl.frameworks.torch.local_recipes import has_live_graph, make_kept_loss
+from convoyfl.frameworks.torch.recipes import raw_bytes
+from convoyfl.recovery.kinds import generators, handles, objects
 from convoyfl.recovery.kinds.arrays import OverMemory
-from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Unsavable, advanced_iterator
-from convoyfl.recovery.memory import Span
+from convoyfl.recovery.kinds.base import ATOMS, Choice, Kind, Label, Unsavable, advanced_iterator
+from convoyfl.recovery.memory import Location, Span
 
 
 def _plainly() -> Any:
     """A context in which a subclass, such as MONAI's, does not intercept what is asked of it."""
-    import torch
-
     return torch._C.DisableTorchFunction()
+
+
+def _storage_at(place: Location) -> Any:
+    """The region's own storage, or else one over memory that NumPy owns."""
+    whole = place.region.storage()
+    if whole is not None and place.size == place.region.size:
+        return whole
+    return torch.from_numpy(place.array()).untyped_storage()
 
 
 class Tensor(OverMemory):
@@ -28,6 +36,9 @@ class Tensor(OverMemory):
     def span(self, value: Any) -> Span:
         with _plainly():
             return Span.of(value.untyped_storage())
+
+    def elements(self, value: Any) -> bytes:
+        return raw_bytes(value.detach()).tobytes()
 
     def held(self, value: Any) -> Sequence[Any]:
         with _plainly():
@@ -55,16 +66,12 @@ class Tensor(OverMemory):
             return [Span.of(value.untyped_storage()), *self.held(value), *self._layout(value)]
 
     def make(self, *arguments: Any) -> Any:
-        import torch
-
         return torch.Tensor._make_subclass(arguments[0], torch.empty(0))
 
     def fill(self, value: Any, filling: list[Any]) -> None:
-        import torch
-
         place, kind, attributes, grad, hooks, later_hooks, *layout = filling
         dtype, requires_grad, offset, *sizes = layout
-        storage = place.storage()
+        storage = _storage_at(place)
         data = torch.empty(0, dtype=getattr(torch, dtype), device=storage.device)
         data.set_(storage, offset, sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :])
         with _plainly():
@@ -92,7 +99,7 @@ class LiveTensor(Tensor):
 
     def held_by(self, holders: Sequence[Any]) -> Kind:
         """A module's note of its last output is written over before anything uses its graph."""
-        modules = (has_base(type(each), "torch.nn.modules.module.Module") for each in holders[-4:])
+        modules = (issubclass(type(each), torch.nn.Module) for each in holders[-4:])
         return KEPT_LOSS if any(modules) else self
 
     def arguments(self, value: Any) -> Sequence[Any]:
@@ -116,9 +123,26 @@ class KeptLoss(Tensor):
         return None
 
     def make(self, *arguments: Any) -> Any:
-        from convoyfl.codec.local_tensors import make_kept_loss
-
         return make_kept_loss(*arguments)
+
+
+class Generator(generators.Generator):
+    name = "torch.Generator"
+
+    def state(self, value: Any) -> bytes:
+        return bytes(value.get_state().numpy())
+
+    def set_state(self, value: Any, state: bytes) -> None:
+        value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        return [str(value.device)]
+
+    def make(self, *arguments: Any) -> Any:
+        return torch.Generator(arguments[0])
+
+    def reseed(self, value: Any, salt: bytes) -> None:
+        value.manual_seed(generators.mixed(self.state(value), salt) % 2**63)
 
 
 class Optimizer(objects.Instance):
@@ -168,7 +192,7 @@ class Scripted(Kind):
     @staticmethod
     def _attributes(value: Any) -> dict[str, Any]:
         """Its own, less its submodules, which their Python wrappers lead to."""
-        found = sys.modules["torch"]._C._jit_debug_module_iterators(value)["named_attributes"]
+        found = torch._C._jit_debug_module_iterators(value)["named_attributes"]
         return {
             name: item
             for name, item in found
@@ -177,7 +201,7 @@ class Scripted(Kind):
 
     @staticmethod
     def _is_tensor(value: Any) -> bool:
-        return isinstance(value, sys.modules["torch"].Tensor)
+        return isinstance(value, torch.Tensor)
 
 
 class LoaderWorkers(Kind):
@@ -219,8 +243,6 @@ class _WorkersToStart:
     _sampler_iter = None
 
     def _reset(self, loader: Any) -> None:
-        import torch
-
         generator = loader.generator or torch.default_generator
         before = generator.get_state()
         loader._iterator = loader._get_iterator()
@@ -247,10 +269,6 @@ _PLAIN_DATA = ("torch.utils.data.dataset.TensorDataset", "torch.Tensor", "numpy.
 
 
 def choose_for_tensor(value: Any) -> Kind:
-    import torch
-
-    from convoyfl.codec.local_tensors import has_live_graph
-
     with _plainly():
         is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
         wraps_others = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -261,20 +279,26 @@ def choose_for_tensor(value: Any) -> Kind:
     return TENSOR
 
 
-def kind_for(kind: type) -> Kind | None:
-    if is_optimizer_type(kind):
-        return OPTIMIZER
-    if has_base(kind, "torch.ScriptModule"):
-        return SCRIPTED
-    workers = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
-    if kind is _WorkersToStart or has_base(kind, workers):
-        return LOADER_WORKERS
-    return None
-
-
 TENSOR = Tensor()
 LIVE_TENSOR = LiveTensor()
 KEPT_LOSS = KeptLoss()
-OPTIMIZER = Optimizer()
-SCRIPTED = Scripted()
 LOADER_WORKERS = LoaderWorkers()
+
+_CONSTANTS = ("dtype", "device", "Size", "layout", "memory_format")
+# These have no state at all, though they cannot be copied.
+_STATELESS = (
+    *("ScriptFunction", "ScriptMethod", "jit.ScriptFunction"),
+    *("ConcreteModuleType", "ModuleDict", "ParameterDict", "BufferDict"),
+)
+
+KINDS: dict[str, Choice] = {
+    "torch.Tensor": choose_for_tensor,
+    **{f"torch.{name}": objects.CONSTANT for name in _CONSTANTS},
+    **{f"torch.{name}": handles.SERVICE for name in _STATELESS},
+    "torch._C.Generator": Generator(),
+    "torch.optim.optimizer.Optimizer": Optimizer(),
+    "torch.ScriptModule": Scripted(),
+    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter": LOADER_WORKERS,
+    dotted(_WorkersToStart): LOADER_WORKERS,
+    "torch.utils.tensorboard.writer.SummaryWriter": handles.EVENT_WRITER,
+}
