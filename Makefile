@@ -3,10 +3,14 @@ BIN := .venv/bin
 NETWORK_TOOLS := iproute2 nftables vde-switch vde-wirefilter
 CONDA_TOOLS := kubernetes-helm=4.2 kubernetes-server=1.34 etcd=3.4 prometheus=2.34
 
-.PHONY: test test-libraries lint tools demo bench chaos simulate format
+.PHONY: test test-quick test-libraries lint tools demo bench chaos simulate format
 
 test: lint tools
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The tests that start no federation, for while you work.
+test-quick: .venv/installed
+	$(BIN)/pytest -n 2 tests/quick $(ARGS)
 
 # Real training with the libraries that sites use. They are large, so only this installs them.
 test-libraries: .venv/libraries-installed
@@ -32,7 +36,9 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# Compiled first, as an installed package is: else each worker may compile it at its start.
 bench: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/installed

@@ -19,7 +19,7 @@ from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.vocabulary import Vocabulary
-from convoyfl.core.past import Recollection
+from convoyfl.core.director.recollection import Recollection
 from convoyfl.director.journal import Journal
 from convoyfl.testing import Federation
 

@@ -1,6 +1,5 @@
 """Text that people read, some of which comes from other nodes."""
 
-import builtins
 import difflib
 import re
 import textwrap
@@ -11,7 +10,6 @@ from convoyfl import limits
 # Control characters but tab and newline, Unicode's line breaks, and its direction overrides.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # What people call libraries in code. In a rule on types, such a name would match nothing.
-_NICKNAMES = {"np": "numpy", "pd": "pandas", "nn": "torch.nn", "tf": "tensorflow", "sp": "scipy"}
 
 
 def printable(text: str) -> str:
@@ -52,47 +50,6 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 def nearest_run(run: str, runs: Iterable[str]) -> str:
     """Runs of one day share half of their id, so only a very near miss is worth suggesting."""
     return nearest(run, runs, cutoff=0.87)
-
-
-def check_name(name: object, what: str = "A name") -> str:
-    """Return a site's or user's name, or raise a `ValueError` that begins with `what`.
-
-    The rule is strict because the name stands in certificates, logs and folder names.
-    """
-    if not (
-        isinstance(name, str)
-        and re.fullmatch(r"\w([\w .@+-]*\w)?", name)
-        and len(name.encode()) <= limits.NAME_BYTES
-        and name != "aggregator"
-    ):
-        raise ValueError(
-            f"{what} must be up to {limits.NAME_BYTES} bytes of letters and digits, with spaces "
-            f"or any of _.@+- between them, and not 'aggregator'. {name!r:.200} is not."
-        )
-    return name
-
-
-def check_type_rule(allowed: object, prohibited: object) -> None:
-    """Raise `ValueError` unless at most one list is given, and each name in it could be a type's.
-
-    Nothing is imported, since a node checks its settings with this.
-    """
-    if allowed is not None and prohibited is not None:
-        raise ValueError("Give allowed_data_types or prohibited_data_types, not both.")
-    for names in (allowed, prohibited):
-        if isinstance(names, list):
-            for name in names:
-                _check_type_name(name)
-
-
-def _check_type_name(name: str) -> None:
-    library, _, rest = name.partition(".")
-    if library in _NICKNAMES:
-        raise ValueError(f"Write {name!r} in full: '{_NICKNAMES[library]}.{rest}'.")
-    is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
-    is_builtin = isinstance(getattr(builtins, name, None), type)
-    if not (is_dotted or is_builtin):
-        raise ValueError(f"{name!r} is not the dotted name of a type, such as 'pandas.DataFrame'.")
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -12,7 +12,7 @@ from convoyfl.text import nearest_run
 
 
 def init(options: Namespace) -> None:
-    if options.if_new and (options.dir / "address").exists():
+    if options.if_new and Home.is_at(options.dir):
         address = Home.open(options.dir).address
         if address != options.address:
             raise ConvoyError(

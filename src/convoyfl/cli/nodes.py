@@ -16,7 +16,7 @@ from convoyfl.cli.serving import run_node
 from convoyfl.disk.files import make_private
 from convoyfl.errors import AGGREGATOR, ConvoyError
 from convoyfl.node.settings import DirectorSettings, EnvoySettings
-from convoyfl.text import check_name
+from convoyfl.protocol.names import check_name
 from convoyfl.transport.identity import (
     Credentials,
     Identity,

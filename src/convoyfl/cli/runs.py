@@ -15,8 +15,9 @@ from convoyfl.client.progress import event_line, output_lines
 from convoyfl.client.remote_run import RemoteRun
 from convoyfl.disk.files import make_private
 from convoyfl.errors import ConvoyError, Failure
+from convoyfl.protocol.events import Event, Printed, StepKept
 from convoyfl.protocol.messages import ENDED
-from convoyfl.protocol.reports import Event, OwnResults, RunInfo, RunQuery
+from convoyfl.protocol.reports import OwnResults, RunInfo, RunQuery
 from convoyfl.text import listing, one_line, quoted, table
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection, Stream
@@ -79,13 +80,13 @@ def logs(options: Namespace) -> None:
     run.info()  # so that following a wrong id, or a Director that is away, fails at once
     events = run.events() if options.follow else run.history()
     for event in events:
-        if event.kind != "step":
+        if not isinstance(event, StepKept):
             show(options, event, partial(_log_entry, event))
 
 
 def _log_entry(event: Event) -> str:
     time = when(event.time)
-    if event.kind == "output":
+    if isinstance(event, Printed):
         return "\n".join(f"{time}  > {line}" for line in output_lines(event).split("\n"))
     entry = f"{time}  {event_line(event)}"
     # An error of one line is already in the entry.

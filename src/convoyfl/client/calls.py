@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from convoyfl.client.progress import say
+from convoyfl.protocol.events import Event
 from convoyfl.protocol.messages import ENDED, Empty, Experiment, Packed, Resumption
-from convoyfl.protocol.reports import Event, FederationInfo, Progress, RunInfo, RunQuery
+from convoyfl.protocol.reports import FederationInfo, Progress, RunInfo, RunQuery
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection, persist
 from convoyfl.transport.identity import Identity

@@ -22,8 +22,8 @@ from convoyfl.flow.policy import Policy
 from convoyfl.flow.spec import FLSpec, RunRequest, Runtime, adopt_run
 from convoyfl.flow.steps import place_of
 from convoyfl.protocol.messages import Offer, Resumption, Submission, files_of
+from convoyfl.protocol.names import check_name
 from convoyfl.protocol.reports import RunInfo
-from convoyfl.text import check_name
 from convoyfl.transport import calls
 from convoyfl.transport.connection import Connection
 from convoyfl.transport.identity import Credentials, Identity, join_address

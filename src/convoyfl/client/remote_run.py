@@ -10,8 +10,9 @@ from convoyfl.client.calls import BRIEFLY, Client
 from convoyfl.client.progress import Display, say
 from convoyfl.errors import ConvoyError, ExperimentFailed, ExperimentStopped
 from convoyfl.flow.handle import Run
+from convoyfl.protocol.events import Event
 from convoyfl.protocol.messages import ENDED, Bundle
-from convoyfl.protocol.reports import Event, RunInfo, RunQuery
+from convoyfl.protocol.reports import RunInfo, RunQuery
 
 if TYPE_CHECKING:
     from convoyfl.flow.spec import FLSpec

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from convoyfl.core.director.state import RunState
 from convoyfl.director.journal import DamagedRun, Journal
-from convoyfl.disk.blobs import BlobFolder, discard, remove_if_empty, storage_errors, sweep_runs
+from convoyfl.disk.blobs import (
+    DISCARDED,
+    BlobFolder,
+    discard,
+    remove_if_empty,
+    storage_errors,
+    sweep_runs,
+)
 from convoyfl.disk.files import sync
 from convoyfl.errors import Unreachable
 from convoyfl.protocol.jobs import FIRST_FILES, site_folder
@@ -133,7 +140,7 @@ class RunFiles:
 
         def sweep(run: str) -> bool:
             if state := journal.run(run):
-                discard(*self.root.glob(f"runs/{run}/discarded-*"))
+                discard(*self.root.glob(f"runs/{run}/{DISCARDED}*"))
                 if state.status != "completed":
                     for folder, keep in self._needs(state):
                         folder.sweep_at_start(keep)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from convoyfl import limits
-from convoyfl.director.exchange import Exchange
+from convoyfl.director.incoming import IncomingCall
 from convoyfl.director.lanes import Lane
 from convoyfl.disk.blobs import BlobFolder
 from convoyfl.protocol.messages import Blob, Wanted, heartbeat_period
@@ -31,7 +31,7 @@ class Intake:
 
     async def accept(
         self,
-        exchange: Exchange,
+        incoming: IncomingCall,
         folder: BlobFolder,
         blobs: dict[str, Blob],
         silence: float,
@@ -47,7 +47,7 @@ class Intake:
         async def next_chunk() -> bytes:
             nonlocal allowed, received, reported_at
             # Twice as long, so that the sender gives up first, and tries smaller chunks.
-            arrival = exchange.receive_bytes(2 * silence)
+            arrival = incoming.receive_bytes(2 * silence)
             data = await (lane.wait_for_link(arrival) if lane else arrival)
             on_chunk()
             received += len(data)
@@ -57,13 +57,13 @@ class Intake:
             if is_running_low or is_due:
                 allowed = max(allowed, received + self._share())
                 reported_at = time.monotonic()
-                await exchange.send_bytes(ALLOWANCE % allowed)
+                await incoming.send_bytes(ALLOWANCE % allowed)
             return data
 
         self._uploads += 1
         try:
             allowed = self._share()
-            await exchange.send(Wanted(wanted, allowed))
+            await incoming.send(Wanted(wanted, allowed))
             await receive_files(
                 folder,
                 blobs,
@@ -74,4 +74,4 @@ class Intake:
             )
         finally:
             self._uploads -= 1
-        await exchange.send_bytes(UPLOAD_DONE)
+        await incoming.send_bytes(UPLOAD_DONE)

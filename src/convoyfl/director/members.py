@@ -12,7 +12,8 @@ from convoyfl.director.records import INVITATIONS, MEMBERS, Invited, Membership
 from convoyfl.disk.files import make_private, write_private
 from convoyfl.errors import ConvoyError
 from convoyfl.node.folder import operator_name, ring
-from convoyfl.text import check_name, nearest
+from convoyfl.protocol.names import check_name
+from convoyfl.text import nearest
 from convoyfl.transport import certificates
 from convoyfl.transport.certificates import Authority, Subject
 from convoyfl.transport.identity import (
@@ -38,13 +39,17 @@ class Home:
     address: str
     authority: Authority
 
+    @staticmethod
+    def is_at(folder: Path) -> bool:
+        return (folder / _ADDRESS).exists()
+
     @classmethod
     def create(cls, folder: Path, address: str) -> "Home":
         """Make a certificate authority and a journal. A folder that is set up is refused."""
         host, _ = split_address(address)
         if host in ("0.0.0.0", "::"):
             raise ValueError(f"--address is what sites will dial, so give a name and not {host}.")
-        if (folder / _ADDRESS).exists() or (folder / CARD).exists():
+        if cls.is_at(folder) or (folder / CARD).exists():
             raise ConvoyError(f"{folder} is already set up, and was left as it is. Use another.")
         authority = Authority.create()
         Journal(make_private(folder)).close()  # first, as it refuses a folder that has lost its own

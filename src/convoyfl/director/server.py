@@ -16,9 +16,9 @@ import grpc
 from grpc import aio
 
 from convoyfl.director.event_log import EventLog
-from convoyfl.director.exchange import Exchange
 from convoyfl.director.files import RunFiles
 from convoyfl.director.hub import Hub
+from convoyfl.director.incoming import IncomingCall
 from convoyfl.director.journal import Journal
 from convoyfl.director.members import Caller, Home, Register
 from convoyfl.director.site_calls import SiteCalls
@@ -152,7 +152,7 @@ class Gate:
         self._register = register
         self._sites = SiteCalls(hub)
         self._users = UserCalls(hub, register, self._sites)
-        self._live: set[Exchange] = set()
+        self._live: set[IncomingCall] = set()
 
     def handlers(self) -> grpc.GenericRpcHandler:
         """Each call goes to the method of its name: here, or else among the sites' or users'."""
@@ -167,58 +167,62 @@ class Gate:
     def members_changed(self) -> None:
         """Read the members again, and end the calls of any who have been revoked."""
         self._register.reload()
-        for exchange in list(self._live):
+        for incoming in list(self._live):
             try:
-                self._register.confirm(exchange.caller)
+                self._register.confirm(incoming.caller)
             except PermissionError as error:
-                exchange.end(error)
+                incoming.end(error)
 
-    async def enrol(self, exchange: Exchange) -> None:
-        issued = self._register.enrol(exchange.caller, (await exchange.receive()).pem)
-        log.info(f"{exchange.caller.name} has joined.")
+    async def enrol(self, incoming: IncomingCall) -> None:
+        issued = self._register.enrol(incoming.caller, (await incoming.receive()).pem)
+        log.info(f"{incoming.caller.name} has joined.")
         self.members_changed()  # an earlier key of this name is now void
-        await exchange.send(Certificate(issued))
+        await incoming.send(Certificate(issued))
 
-    async def renew(self, exchange: Exchange) -> None:
-        request = await exchange.receive()
-        await exchange.send(Certificate(self._register.renew(exchange.caller, request.pem)))
+    async def renew(self, incoming: IncomingCall) -> None:
+        request = await incoming.receive()
+        await incoming.send(Certificate(self._register.renew(incoming.caller, request.pem)))
 
-    async def get_time(self, exchange: Exchange) -> None:
-        await exchange.receive()
-        await exchange.send(Clock(time.time()))
+    async def get_time(self, incoming: IncomingCall) -> None:
+        await incoming.receive()
+        await incoming.send(Clock(time.time()))
 
-    async def put_blobs(self, exchange: Exchange) -> None:
-        calls_of_role = self._sites if exchange.caller.role == "envoy" else self._users
-        await calls_of_role.put_blobs(exchange, await exchange.receive())
+    async def put_blobs(self, incoming: IncomingCall) -> None:
+        calls_of_role = self._sites if incoming.caller.role == "envoy" else self._users
+        await calls_of_role.put_blobs(incoming, await incoming.receive())
 
     async def _handle(
-        self, call: calls.Call, method: Callable[[Exchange], Awaitable[None]], _: Any, context: Any
+        self,
+        call: calls.Call,
+        method: Callable[[IncomingCall], Awaitable[None]],
+        _: Any,
+        context: Any,
     ) -> None:
-        exchange = None
+        incoming = None
         try:
-            exchange = Exchange(call, self._identify(call, context), context)
-            self._live.add(exchange)
-            await method(exchange)
+            incoming = IncomingCall(call, self._identify(call, context), context)
+            self._live.add(incoming)
+            await method(incoming)
             return
         except asyncio.CancelledError:
-            if exchange is None or exchange.ended_by is None:
+            if incoming is None or incoming.ended_by is None:
                 raise
-            error = exchange.ended_by
+            error = incoming.ended_by
         except Exception as raised:
             error = raised
         finally:
-            self._live.discard(exchange)
-        if exchange is None:
+            self._live.discard(incoming)
+        if incoming is None:
             # gRPC's client loses our reason if the call ends while it is writing its request.
             with suppress(TimeoutError):
                 await asyncio.wait_for(context.read(), 5)
-        code, text = self._explain(call, exchange, error)
+        code, text = self._explain(call, incoming, error)
         context.set_code(code)
         # The text travels in a header, percent-encoded, and gRPC drops those over 8 KiB.
         context.set_details(bounded(text, 2000 if text.isascii() else 600))
 
     def _explain(
-        self, call: calls.Call, exchange: Exchange | None, error: Exception
+        self, call: calls.Call, incoming: IncomingCall | None, error: Exception
     ) -> tuple[grpc.StatusCode, str]:
         """What the caller is told. An error that was not meant for it stays in the log."""
         code = next((code for kind, code in calls.ERRORS if isinstance(error, kind)), None)
@@ -227,8 +231,8 @@ class Gate:
             return code, str(error)
         log.error(f"{call.name} failed.", exc_info=error)
         text = f"The Director failed in {call.name}. Its log has the cause."
-        if exchange and not background.is_stopping_for(error):
-            self._hub.site_call_failed(exchange.caller.name, text)
+        if incoming and not background.is_stopping_for(error):
+            self._hub.site_call_failed(incoming.caller.name, text)
         return grpc.StatusCode.FAILED_PRECONDITION, text
 
     def _identify(self, call: calls.Call, context: Any) -> Caller:

@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
-from convoyfl.director.intake import Intake
-from convoyfl.director.lanes import Lane, Lanes
+from convoyfl.director.incoming import IncomingCall
+from convoyfl.director.transfers import Transfers
 from convoyfl.disk.blobs import BlobFolder
 from convoyfl.disk.faults import damaged_state, set_aside_damaged
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, Unreachable
@@ -33,7 +32,7 @@ from convoyfl.protocol.messages import (
     files_of,
 )
 from convoyfl.text import bounded
-from convoyfl.transport.transfer import Corrupt, is_sound, read_chunks, together
+from convoyfl.transport.transfer import Corrupt, is_sound, together
 
 log = logging.getLogger("convoyfl")
 
@@ -46,7 +45,7 @@ _NOTICES = 1000  # on one stream; further ones are metered as output
 class Session:
     """A site's `get_tasks` stream. A site has at most one, and a newer one replaces it."""
 
-    exchange: Exchange
+    incoming: IncomingCall
     instance: str
     orders: asyncio.Queue[Orders] = field(default_factory=asyncio.Queue)
     sign_of_life: asyncio.Event = field(default_factory=asyncio.Event)
@@ -59,21 +58,20 @@ class SiteCalls:
         self.sessions: dict[str, Session] = {}
         self.versions: dict[str, str] = {}
         self.loads: dict[str, Load] = {}
-        self.intake = Intake()
-        self._lanes = Lanes()
-        self._uploads: dict[str, Exchange] = {}
+        self.transfers = Transfers()
+        self._uploads: dict[str, IncomingCall] = {}
         self._hub = hub
         self._core = hub.core
 
-    async def get_tasks(self, exchange: Exchange) -> None:
+    async def get_tasks(self, incoming: IncomingCall) -> None:
         """Heartbeats come up this stream, and orders are pushed down it."""
-        site = exchange.caller.name
+        site = incoming.caller.name
         hub = self._hub
-        first: Heartbeat = await exchange.receive()
+        first: Heartbeat = await incoming.receive()
         await self._make_way(site, first.instance)
-        session = self.sessions[site] = Session(exchange, first.instance)
+        session = self.sessions[site] = Session(incoming, first.instance)
         hub.outboxes[site] = session.orders.put_nowait
-        self.versions[site] = exchange.caller.version
+        self.versions[site] = incoming.caller.version
         log.info("connected", extra={"site": site})
 
         def take(beat: Heartbeat) -> None:
@@ -84,7 +82,7 @@ class SiteCalls:
 
         async def listen() -> None:
             while self.sessions.get(site) is session:
-                beat = await exchange.receive(timeout=None)
+                beat = await incoming.receive(timeout=None)
                 session.sign_of_life.set()
                 if self.sessions.get(site) is session and session.orders.qsize() < _UNSENT_ORDERS:
                     take(beat)
@@ -92,7 +90,7 @@ class SiteCalls:
         async def speak() -> None:
             while True:
                 orders = await session.orders.get()
-                await exchange.send(orders)
+                await incoming.send(orders)
                 if orders.details:
                     crashpoints.reach("director.after_send_task")
 
@@ -121,7 +119,7 @@ class SiteCalls:
                 )
         if old := self.sessions.get(site):
             self._drop(site)
-            old.exchange.end(Unreachable("A newer connection has replaced this one."))
+            old.incoming.end(Unreachable("A newer connection has replaced this one."))
 
     def _drop(self, site: str) -> None:
         self.sessions.pop(site).sign_of_life.set()
@@ -133,9 +131,9 @@ class SiteCalls:
         ended = (run for run in runs if not self._core.find(run))
         return [each for run in ended if (each := self._hub.journal.settlement(run, site))]
 
-    async def send_task_results(self, exchange: Exchange) -> None:
+    async def send_task_results(self, incoming: IncomingCall) -> None:
         """Results and output come up this stream. Nothing is acknowledged."""
-        site = exchange.caller.name
+        site = incoming.caller.name
         hub = self._hub
 
         def show(text: str, kind: type[Notice | Printed] = Printed) -> None:
@@ -145,7 +143,7 @@ class SiteCalls:
         meter = OutputMeter(show)  # the site has one too, but we do not rely on that
         notices = 0
         while True:
-            message: TaskResult | Output = await exchange.receive(timeout=None)
+            message: TaskResult | Output = await incoming.receive(timeout=None)
             if isinstance(message, TaskResult):
                 await self._take_result(site, message)
             elif (run := self._core.run_of(site)) and run.state.id == message.run:
@@ -174,21 +172,21 @@ class SiteCalls:
         self._core.result(site, result, hub.now())
         hub.act()
 
-    async def get_experiment(self, exchange: Exchange) -> None:
-        assignment: Assignment = await exchange.receive()
-        run = self._core.run_of(exchange.caller.name)
+    async def get_experiment(self, incoming: IncomingCall) -> None:
+        assignment: Assignment = await incoming.receive()
+        run = self._core.run_of(incoming.caller.name)
         if run is None or run.state.assignment != assignment:
-            raise PermissionError(f"{exchange.caller.name} is not invited to this run now.")
+            raise PermissionError(f"{incoming.caller.name} is not invited to this run now.")
         try:
-            await exchange.send(self._hub.recorder.experiment(assignment.run))
+            await incoming.send(self._hub.recorder.experiment(assignment.run))
         except StorageError as error:
             self._hub.storage_failed(assignment.run, error)
             raise ConvoyError("The run has failed.") from None
 
-    async def get_blobs(self, exchange: Exchange) -> None:
+    async def get_blobs(self, incoming: IncomingCall) -> None:
         """Send files of the site's present task, each from the byte that it asks for."""
-        site = exchange.caller.name
-        fetch: Fetch = await exchange.receive()
+        site = incoming.caller.name
+        fetch: Fetch = await incoming.receive()
         blobs = self._require_task(site, fetch.task).files()
         folder = self._hub.files.blobs(fetch.task.run)
         if not all(digest in blobs for digest, _ in fetch.wanted):
@@ -197,21 +195,26 @@ class SiteCalls:
             if fetch.suspect:
                 await _require_sound(folder, [blobs[digest] for digest, _ in fetch.wanted])
             files = [(folder.path / digest, at, blobs[digest].size) for digest, at in fetch.wanted]
-            async with self._lane(site, sum(end - at for _, at, end in files)) as lane:
-                async for data in read_chunks(files, fetch.chunk):
-                    await lane.wait_for_link(exchange.send_bytes(data))
-                    self._heard(site)
+            silence = self._core.lost_after(site)
+            await self.transfers.send_to_site(
+                incoming, files, fetch.chunk, silence, on_chunk=lambda: self._heard(site)
+            )
         except StorageError as error:
             if self._asked(site, fetch.task):  # else the round has moved on, and its files with it
                 self._hub.storage_failed(fetch.task.run, error)
             raise ConvoyError("The task is over.") from None
 
-    async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
+    async def put_blobs(self, incoming: IncomingCall, offer: Offer) -> None:
         """Take the files of a result for the site's present task. The result itself follows."""
-        site = exchange.caller.name
+        site = incoming.caller.name
         task = self._require_task(site, offer.task)
         folder = self._hub.files.blobs(task.id.run, site)
         blobs = self._lacking(folder, {blob.digest: blob for blob in offer.blobs}, task)
+
+        def on_turn() -> None:
+            self._require_task(site, task.id)  # again, as the wait for a turn may be long
+            if self._may_drop_older_results(site, task.id):
+                folder.make_spares({blob.digest for blob in offer.blobs})
 
         def on_chunk() -> None:
             self._heard(site)
@@ -221,14 +224,12 @@ class SiteCalls:
         # An Envoy gives a stalled upload up before we do, and two must not write one file.
         if stale := self._uploads.get(site):
             stale.end(Unreachable("A newer upload has replaced this one."))
-        self._uploads[site] = exchange
+        self._uploads[site] = incoming
         try:
-            async with self._lane(site, sum(blob.size for blob in blobs.values())) as lane:
-                self._require_task(site, task.id)  # again, as the wait for a lane may be long
-                if self._may_drop_older_results(site, task.id):
-                    folder.make_spares({blob.digest for blob in offer.blobs})
-                silence = self._core.lost_after(site)
-                await self.intake.accept(exchange, folder, blobs, silence, on_chunk, lane)
+            silence = self._core.lost_after(site)
+            await self.transfers.receive_from_site(
+                incoming, folder, blobs, silence, on_turn, on_chunk
+            )
         except Corrupt:
             raise
         except StorageError as error:
@@ -236,7 +237,7 @@ class SiteCalls:
                 self._hub.storage_failed(task.id.run, error)
             raise ConvoyError("The task is over.") from None
         finally:
-            if self._uploads.get(site) is exchange:
+            if self._uploads.get(site) is incoming:
                 del self._uploads[site]
 
     def _may_drop_older_results(self, site: str, task: TaskId) -> bool:
@@ -255,10 +256,6 @@ class SiteCalls:
             for digest, blob in blobs.items()
             if sent.get(digest) != blob and not folder.has(blob)
         }
-
-    def _lane(self, site: str, size: int) -> AbstractAsyncContextManager[Lane]:
-        # Half of the time after which the Envoy would take our silence for a stall.
-        return self._lanes.take(size, self._core.lost_after(site) / 2)
 
     def _heard(self, site: str) -> None:
         self._core.heard(site, self._hub.now())

@@ -10,7 +10,7 @@ Two things bound it, and the calls see neither:
 from collections.abc import Callable
 from pathlib import Path
 
-from convoyfl.director.exchange import Exchange
+from convoyfl.director.incoming import IncomingCall
 from convoyfl.director.intake import Intake
 from convoyfl.director.lanes import Lanes
 from convoyfl.disk.blobs import BlobFolder
@@ -33,7 +33,7 @@ class Transfers:
 
     async def send_to_site(
         self,
-        exchange: Exchange,
+        incoming: IncomingCall,
         files: list[tuple[Path, int, int]],
         chunk: int,
         silence: float,
@@ -43,12 +43,12 @@ class Transfers:
         size = sum(end - start for _, start, end in files)
         async with self._lanes.take(size, silence / 2) as lane:
             async for data in read_chunks(files, chunk):
-                await lane.wait_for_link(exchange.send_bytes(data))
+                await lane.wait_for_link(incoming.send_bytes(data))
                 on_chunk()
 
     async def receive_from_site(
         self,
-        exchange: Exchange,
+        incoming: IncomingCall,
         folder: BlobFolder,
         blobs: dict[str, Blob],
         silence: float,
@@ -59,10 +59,10 @@ class Transfers:
         size = sum(blob.size for blob in blobs.values())
         async with self._lanes.take(size, silence / 2) as lane:
             on_turn()
-            await self._intake.accept(exchange, folder, blobs, silence, on_chunk, lane)
+            await self._intake.accept(incoming, folder, blobs, silence, on_chunk, lane)
 
     async def receive_from_user(
-        self, exchange: Exchange, folder: BlobFolder, blobs: dict[str, Blob]
+        self, incoming: IncomingCall, folder: BlobFolder, blobs: dict[str, Blob]
     ) -> None:
         """Users upload seldom, and somebody is waiting, so this takes no turn."""
-        await self._intake.accept(exchange, folder, blobs, _USER_SILENCE)
+        await self._intake.accept(incoming, folder, blobs, _USER_SILENCE)

@@ -9,8 +9,8 @@ import msgspec
 
 from convoyfl import limits
 from convoyfl.core.director.state import RunState
-from convoyfl.director.exchange import Exchange
 from convoyfl.director.hub import Hub
+from convoyfl.director.incoming import IncomingCall
 from convoyfl.director.journal import require_sound
 from convoyfl.director.members import Caller, Register
 from convoyfl.director.site_calls import SiteCalls
@@ -29,6 +29,7 @@ from convoyfl.protocol.messages import (
     encode,
     files_of,
 )
+from convoyfl.protocol.names import check_name
 from convoyfl.protocol.reports import (
     EnvoyInfo,
     FederationInfo,
@@ -37,7 +38,7 @@ from convoyfl.protocol.reports import (
     Progress,
     RunQuery,
 )
-from convoyfl.text import bounded, check_name, listing, nearest, nearest_run
+from convoyfl.text import bounded, listing, nearest, nearest_run
 from convoyfl.transport.transfer import CHUNK, read_chunks
 
 _LONGEST_SILENCE = 1.0  # to a watcher, so that it can tell a quiet run from a dead link
@@ -58,18 +59,18 @@ class UserCalls:
         self._register = register
         self._sites = sites
 
-    async def put_blobs(self, exchange: Exchange, offer: Offer) -> None:
+    async def put_blobs(self, incoming: IncomingCall, offer: Offer) -> None:
         """Take the files of a submission or a resume, which follows in a call of its own."""
         self._hub.files.drop_abandoned_uploads()
-        folder = self._hub.files.uploads(exchange.caller.name, offer.run)
+        folder = self._hub.files.uploads(incoming.caller.name, offer.run)
         blobs = {blob.digest: blob for blob in offer.blobs}
-        await self._sites.intake.accept(exchange, folder, blobs, 60)
+        await self._sites.transfers.receive_from_user(incoming, folder, blobs)
 
-    async def submit(self, exchange: Exchange) -> None:
-        submission: Submission = await exchange.receive()
-        with self._hub.files.dropping_if_refused(exchange.caller.name, submission.run):
-            await self._submit(exchange.caller.name, submission)
-        await exchange.send(self._hub.describe(self._own_run(exchange.caller, submission.run)))
+    async def submit(self, incoming: IncomingCall) -> None:
+        submission: Submission = await incoming.receive()
+        with self._hub.files.dropping_if_refused(incoming.caller.name, submission.run):
+            await self._submit(incoming.caller.name, submission)
+        await incoming.send(self._hub.describe(self._own_run(incoming.caller, submission.run)))
 
     async def _submit(self, owner: str, submission: Submission) -> None:
         hub = self._hub
@@ -91,13 +92,13 @@ class UserCalls:
         self._act_durably()
         crashpoints.reach("director.after_submit")
 
-    async def resume(self, exchange: Exchange) -> None:
-        request: Resumption = await exchange.receive()
-        with self._hub.files.dropping_if_refused(exchange.caller.name, request.run):
-            await self._resume(exchange.caller, request)
+    async def resume(self, incoming: IncomingCall) -> None:
+        request: Resumption = await incoming.receive()
+        with self._hub.files.dropping_if_refused(incoming.caller.name, request.run):
+            await self._resume(incoming.caller, request)
         # The event's number tells the user's process from where to show the history.
         resumes, _ = self._hub.recorder.events(request.run, 0, kinds_of(Resumed))
-        await exchange.send(resumes[-1])
+        await incoming.send(resumes[-1])
 
     async def _resume(self, caller: Caller, request: Resumption) -> None:
         hub = self._hub
@@ -125,36 +126,36 @@ class UserCalls:
         hub.recorder.admit(run, request.experiment)
         self._act_durably()
 
-    async def stop(self, exchange: Exchange) -> None:
+    async def stop(self, incoming: IncomingCall) -> None:
         hub = self._hub
-        caller = exchange.caller
-        state = self._own_run(caller, (await exchange.receive()).run)
+        caller = incoming.caller
+        state = self._own_run(caller, (await incoming.receive()).run)
         if state.status not in ENDED:
             self._core.stop(state.id, caller.name, hub.now())
             self._act_durably()
             with suppress(StorageError):  # a full disk must not keep a run from being stopped
                 hub.journal.audit(caller.name, "stopped", f"run {state.id}")
         await self._wait_until_tidy(state.id)
-        await exchange.send(hub.describe(state))
+        await incoming.send(hub.describe(state))
 
-    async def skip(self, exchange: Exchange) -> None:
-        query: RunQuery = await exchange.receive()
-        state = self._own_run(exchange.caller, query.run)
+    async def skip(self, incoming: IncomingCall) -> None:
+        query: RunQuery = await incoming.receive()
+        state = self._own_run(incoming.caller, query.run)
         if query.site not in state.sites:
             raise ValueError(
                 f"{query.site!r} is not in this run.{nearest(query.site, state.sites)}"
             )
-        self._core.skip(state.id, query.site, exchange.caller.name, self._hub.now())
+        self._core.skip(state.id, query.site, incoming.caller.name, self._hub.now())
         self._act_durably()
-        self._hub.journal.audit(exchange.caller.name, "skipped", f"{query.site} in run {state.id}")
-        await exchange.send(self._hub.describe(state))
+        self._hub.journal.audit(incoming.caller.name, "skipped", f"{query.site} in run {state.id}")
+        await incoming.send(self._hub.describe(state))
 
-    async def delete(self, exchange: Exchange) -> None:
+    async def delete(self, incoming: IncomingCall) -> None:
         hub = self._hub
-        run = (await exchange.receive()).run
-        self._own_run(exchange.caller, run)
+        run = (await incoming.receive()).run
+        self._own_run(incoming.caller, run)
         await self._wait_until_tidy(run)
-        state = self._own_run(exchange.caller, run)
+        state = self._own_run(incoming.caller, run)
         if state.status not in ENDED:
             raise ValueError(f"Run {run} is {state.status}. Stop it first: convoy stop {run}")
         hub.journal.spend_reserve()  # deleting is how a full disk gets its room back
@@ -162,20 +163,20 @@ class UserCalls:
         hub.files.delete(run)
         self._core.deleted(state)
         hub.act()
-        hub.journal.audit(exchange.caller.name, "deleted", f"run {run}")
+        hub.journal.audit(incoming.caller.name, "deleted", f"run {run}")
         hub.journal.hold_reserve()
-        await exchange.send(Empty())
+        await incoming.send(Empty())
 
-    async def get_run(self, exchange: Exchange) -> None:
-        await exchange.send(self._progress(exchange.caller, await exchange.receive()))
+    async def get_run(self, incoming: IncomingCall) -> None:
+        await incoming.send(self._progress(incoming.caller, await incoming.receive()))
 
-    async def watch_run(self, exchange: Exchange) -> None:
+    async def watch_run(self, incoming: IncomingCall) -> None:
         """Send the run's progress again and again, with each event once, until it has ended."""
-        query: RunQuery = await exchange.receive()
+        query: RunQuery = await incoming.receive()
         while True:
-            progress = self._progress(exchange.caller, query)
+            progress = self._progress(incoming.caller, query)
             seen = self._hub.recorder.commits
-            await exchange.send(progress)
+            await incoming.send(progress)
             if progress.events:
                 query = msgspec.structs.replace(query, after=progress.events[-1].number)
             if progress.more:
@@ -187,11 +188,11 @@ class UserCalls:
             if self._hub.recorder.commits == seen:
                 await self._hub.recorder.changed(query.run, _LONGEST_SILENCE)
 
-    async def get_flow_state(self, exchange: Exchange) -> None:
+    async def get_flow_state(self, incoming: IncomingCall) -> None:
         """The last known state, or with `after` the state that an event of kind "step" names."""
         hub = self._hub
-        query: RunQuery = await exchange.receive()
-        state = require_sound(self._own_run(exchange.caller, query.run))
+        query: RunQuery = await incoming.receive()
+        state = require_sound(self._own_run(incoming.caller, query.run))
         packed = state.checkpoint
         folder = aggregators = hub.files.blobs(state.id)
         if query.after:
@@ -205,7 +206,7 @@ class UserCalls:
             ((folder if folder.has(blob) else aggregators).path / digest, blob.size)
             for digest, blob in files_of(packed).items()
         ]
-        await self._send_files(exchange, header, state.id, files)
+        await self._send_files(incoming, header, state.id, files)
 
     def _kept_step(self, run: str, number: int) -> tuple[str | None, Packed]:
         """Where the step with this event's number ran, and the state that it handed on."""
@@ -215,10 +216,10 @@ class UserCalls:
             raise ValueError(f"Run {run} has kept no such step.")
         return step.site, step.state.packed()
 
-    async def get_results(self, exchange: Exchange) -> None:
+    async def get_results(self, incoming: IncomingCall) -> None:
         """The aggregator's changed private attributes and, after the end, the files it wrote."""
         hub = self._hub
-        state = require_sound(self._own_run(exchange.caller, (await exchange.receive()).run))
+        state = require_sound(self._own_run(incoming.caller, (await incoming.receive()).run))
         own = state.own if state.own and state.own.changed else None
         blobs = own.private_blobs() if own else {}
         work = hub.files.work(state.id)
@@ -226,13 +227,13 @@ class UserCalls:
         files = [(hub.files.blobs(state.id).path / d, blob.size) for d, blob in blobs.items()]
         files += [(work / name, size) for name, size in written]
         header = OwnResults(hub.recorder.experiment(state.id).bundle, own, written)
-        await self._send_files(exchange, header, state.id, files)
+        await self._send_files(incoming, header, state.id, files)
 
-    async def list_runs(self, exchange: Exchange) -> None:
+    async def list_runs(self, incoming: IncomingCall) -> None:
         """In pages, ending with an empty one."""
-        await exchange.receive()
+        await incoming.receive()
         hub = self._hub
-        caller = exchange.caller
+        caller = incoming.caller
         hub.commit()
         runs = []
         for run, summary in hub.journal.summaries(_only_owner(caller)).items():
@@ -241,16 +242,16 @@ class UserCalls:
             else:
                 runs.append(hub.describe(self._own_run(caller, run)))
         for start in range(0, len(runs), _RUNS_PER_PAGE):
-            await exchange.send(runs[start : start + _RUNS_PER_PAGE])
-        await exchange.send([])
+            await incoming.send(runs[start : start + _RUNS_PER_PAGE])
+        await incoming.send([])
 
-    async def get_federation(self, exchange: Exchange) -> None:
-        await exchange.receive()
+    async def get_federation(self, incoming: IncomingCall) -> None:
+        await incoming.receive()
         hub = self._hub
         statuses = [run.state.status for run in self._core.active.values()]
         running = hub.aggregators.is_busy or "running" in statuses
-        envoys = [self._envoy(site, exchange.caller) for site in self._register.sites()]
-        await exchange.send(FederationInfo("running" if running else "waiting", envoys))
+        envoys = [self._envoy(site, incoming.caller) for site in self._register.sites()]
+        await incoming.send(FederationInfo("running" if running else "waiting", envoys))
 
     def _envoy(self, site: str, caller: Caller) -> EnvoyInfo:
         presence = self._core.presence.get(site)
@@ -268,13 +269,13 @@ class UserCalls:
         )
 
     async def _send_files(
-        self, exchange: Exchange, header: object, run: str, files: list[tuple[Path, int]]
+        self, incoming: IncomingCall, header: object, run: str, files: list[tuple[Path, int]]
     ) -> None:
         # Pinned, or the next round could sweep them away under a slow download.
         with self._hub.files.blobs(run).pinned({path.name for path, _ in files}):
-            await exchange.send(header)
+            await incoming.send(header)
             async for data in read_chunks([(path, 0, size) for path, size in files], CHUNK):
-                await exchange.send_bytes(data)
+                await incoming.send_bytes(data)
         if not self._core.find(run):
             self._hub.files.forget(run)
 

@@ -17,6 +17,8 @@ from convoyfl.errors import StorageError
 from convoyfl.protocol.messages import DIGEST, Blob
 from convoyfl.text import listing, size
 
+DISCARDED = "discarded-"  # begins the name of anything that a node may remove at its start
+
 _HEADROOM = 16 * limits.MIB  # left free for the journal
 _discards = itertools.count()
 
@@ -190,7 +192,9 @@ def discard(*paths: Path) -> None:
     doomed = []
     for path in paths:
         try:
-            doomed.append(path.rename(path.with_name(f"discarded-{os.getpid()}-{next(_discards)}")))
+            doomed.append(
+                path.rename(path.with_name(f"{DISCARDED}{os.getpid()}-{next(_discards)}"))
+            )
         except OSError:
             doomed.append(path)
     if doomed:
@@ -202,10 +206,10 @@ def sweep_runs(folder: Path, sweep: Callable[[str], bool]) -> None:
 
     One that it does not know is left alone, since the journal may be older than the files.
     """
-    discard(*folder.glob("discarded-*"))
+    discard(*folder.glob(f"{DISCARDED}*"))
     unknown = []
     for path in sorted(folder.glob("runs/*")):
-        if path.name.startswith("discarded-"):
+        if path.name.startswith(DISCARDED):
             discard(path)
         elif not sweep(path.name):
             unknown.append(path.name)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from convoyfl.disk.blobs import DISCARDED
 from convoyfl.envoy.operator import Site
 from convoyfl.errors import ConvoyError
 from convoyfl.protocol.messages import Bundle, OwnState
@@ -20,7 +21,7 @@ def own_results(site: Site, run: str) -> Iterator[tuple[Bundle, OwnState | None,
     with ExitStack() as stack:
         if run == site.current_run():
             # Under this name the Envoy's next start removes it, should this process be killed.
-            links = tempfile.TemporaryDirectory(prefix="discarded-", dir=site.folder)
+            links = tempfile.TemporaryDirectory(prefix=DISCARDED, dir=site.folder)
             blobs = Path(stack.enter_context(links))
             own = _link_last_state(site, run, blobs)
         else:

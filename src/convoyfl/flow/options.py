@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from convoyfl.codec.vocabulary import dotted
 from convoyfl.flow.policy import CutoffTimePolicy, PercentagePolicy, Policy
 from convoyfl.protocol.messages import TypeRule
+from convoyfl.protocol.names import check_type_rule
 from convoyfl.protocol.rules import Rules
-from convoyfl.text import check_type_rule
 
 # Classes or their dotted names, or just one. `trusted_types` also takes functions.
 Types = Iterable[str | Callable[..., object]] | str | type | None

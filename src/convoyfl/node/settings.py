@@ -14,8 +14,9 @@ from msgspec import Meta, Struct
 from convoyfl.errors import ConvoyError
 from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.protocol.messages import TypeRule
+from convoyfl.protocol.names import check_type_rule
 from convoyfl.protocol.rules import Seconds
-from convoyfl.text import check_type_rule, nearest
+from convoyfl.text import nearest
 
 log = logging.getLogger("convoyfl")
 

@@ -16,7 +16,7 @@ from convoyfl.protocol.messages import Metric, Packed, encode
 from convoyfl.text import listing
 
 
-class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
     """One entry of a run's history.
 
     `number` counts a run's events from 1, and `time` is in seconds since the epoch. `round` is 0
@@ -50,10 +50,6 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return f"{self.kind.replace('_', ' ')} {self.text}".strip()
 
 
-class _Tagged(Event, frozen=True, tag_field="kind"):
-    """Apart from `Event`, so that an event of any kind can also be decoded as a plain `Event`."""
-
-
 # The run as a whole
 
 
@@ -61,7 +57,7 @@ class Source(Struct, frozen=True):
     hash: str = field(name="source")  # as `Bundle.source_hash` gives it
 
 
-class Queued(_Tagged, frozen=True):
+class Queued(Event, frozen=True):
     """The run has entered the queue, to run this source."""
 
     source: Source | None = field(default=None, name="data")
@@ -83,11 +79,11 @@ class Resumed(Queued, frozen=True, tag="resumed"):
     """A user has resumed the run. It has a `text` only if there is something to point out."""
 
 
-class Started(_Tagged, frozen=True, tag="started"):
+class Started(Event, frozen=True, tag="started"):
     """The run has the sites that it needs, after it was submitted or resumed."""
 
 
-class Ended(_Tagged, frozen=True):
+class Ended(Event, frozen=True):
     """The run is over. Its `kind` is the run's status."""
 
 
@@ -106,11 +102,11 @@ class RunStopped(Ended, frozen=True, tag="stopped"):
 # Rounds
 
 
-class RoundOpened(_Tagged, frozen=True, tag="round_opened"):
+class RoundOpened(Event, frozen=True, tag="round_opened"):
     """Sites have been given their tasks. A round that asks again has more than one of these."""
 
 
-class SiteReported(_Tagged, frozen=True, tag="reported"):
+class SiteReported(Event, frozen=True, tag="reported"):
     """A site's result has been accepted. This goes to the log, and not into the history."""
 
 
@@ -126,7 +122,7 @@ class Attendance(Struct, frozen=True):
     absent: dict[str, str]  # each with the summary of its failure
 
 
-class RoundJoined(_Tagged, frozen=True, tag="round_joined"):
+class RoundJoined(Event, frozen=True, tag="round_joined"):
     """The join has finished, and so the round counts."""
 
     attendance: Attendance = field(name="data")
@@ -150,7 +146,7 @@ class RoundJoined(_Tagged, frozen=True, tag="round_joined"):
 # What steps leave behind
 
 
-class Printed(_Tagged, frozen=True, tag="output"):
+class Printed(Event, frozen=True, tag="output"):
     """What the steps at `site` printed."""
 
     @property
@@ -172,7 +168,7 @@ class Logged(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class MetricsLogged(_Tagged, frozen=True, tag="metrics"):
+class MetricsLogged(Event, frozen=True, tag="metrics"):
     """Steps at `site` have called `log_metrics`."""
 
     logged: Logged = field(name="data")
@@ -202,7 +198,7 @@ class KeptState(Struct, frozen=True):
         return msgpack.decode(self.encoded, type=Packed)
 
 
-class StepKept(_Tagged, frozen=True, tag="step"):
+class StepKept(Event, frozen=True, tag="step"):
     """With `checkpoint=True`, the step named by `text` has finished, and its state is kept."""
 
     state: KeptState | None = field(default=None, name="data")  # a local run keeps it elsewhere
@@ -215,7 +211,7 @@ class StepKept(_Tagged, frozen=True, tag="step"):
 # Trouble
 
 
-class Notice(_Tagged, frozen=True, tag="notice"):
+class Notice(Event, frozen=True, tag="notice"):
     """Something that the user should know, though nothing has failed."""
 
     @property
@@ -223,7 +219,7 @@ class Notice(_Tagged, frozen=True, tag="notice"):
         return self.text
 
 
-class FailureNoted(_Tagged, frozen=True, kw_only=True, tag="failure"):
+class FailureNoted(Event, frozen=True, kw_only=True, tag="failure"):
     """Something has failed, and the run may well survive it. `text` says what follows from it."""
 
     failure: Failure

@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from convoyfl.errors import Failure
-from convoyfl.protocol.events import Event as Event
 from convoyfl.protocol.events import HistoryEvent
 from convoyfl.protocol.messages import Bundle, Load, OwnState, Packed, Status
 from convoyfl.text import duration, listing, table

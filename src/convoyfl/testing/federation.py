@@ -22,9 +22,9 @@ from convoyfl.errors import AGGREGATOR, ExperimentFailed
 from convoyfl.flow.options import type_names
 from convoyfl.flow.participants import Aggregator, Collaborator, Participant
 from convoyfl.node.settings import ConfigFile, EnvoySettings
+from convoyfl.protocol.names import check_name
 from convoyfl.testing.processes import EnvoyNode, Node
 from convoyfl.testing.relay import Relay
-from convoyfl.text import check_name
 from convoyfl.transport.enrolment import join
 from convoyfl.transport.identity import CARD, split_address
 from convoyfl.worker.sources import script_class
@@ -164,7 +164,7 @@ class Federation:
 
     def _claim_port(self, resources: ExitStack) -> int:
         """Open the Director's folder, or make it for a free port. Returns the Director's port."""
-        if (self.director.folder / "address").exists():
+        if Home.is_at(self.director.folder):
             self._home = Home.open(self.director.folder)
             return split_address(self._home.address)[1]
         # Held bound but not listening, so that nothing else is given it while the Director is down.

@@ -9,6 +9,7 @@ import msgspec
 
 from convoyfl import limits
 from convoyfl.errors import ConvoyError, NameInUse, StorageError, UnknownRun, Unreachable
+from convoyfl.protocol import events
 from convoyfl.protocol import messages as m
 from convoyfl.protocol import reports as r
 
@@ -105,7 +106,7 @@ GET_TIME = _call("get_time", SITE, m.Empty, m.Clock)
 GET_BLOBS = _call("get_blobs", SITE, m.Fetch, m.Empty)
 PUT_BLOBS = _call("put_blobs", SITE + USER, m.Offer, m.Wanted)
 SUBMIT = _call("submit", USER, m.Submission, r.RunInfo)
-RESUME = _call("resume", USER, m.Resumption, r.Event)
+RESUME = _call("resume", USER, m.Resumption, events.Resumed)
 STOP = _call("stop", USER, r.RunQuery, r.RunInfo)
 SKIP = _call("skip", USER, r.RunQuery, r.RunInfo)
 DELETE = _call("delete", USER, r.RunQuery, m.Empty)

@@ -12,7 +12,7 @@ from convoyfl.protocol.messages import encode
 from convoyfl.transport.calls import Call
 
 
-class Exchange:
+class IncomingCall:
     """The messages of one call. A broken or silent connection raises `Unreachable`."""
 
     def __init__(
