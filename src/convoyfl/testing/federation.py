@@ -1,13 +1,13 @@
 """Sets up and starts a Director and its Envoys."""
 
 import io
+import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Container, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from signal import SIGCONT, SIGTERM
 from typing import Any, Self
 
 import cloudpickle
@@ -21,6 +21,7 @@ from convoyfl.disk.files import make_private, write_private
 from convoyfl.errors import AGGREGATOR, ExperimentFailed
 from convoyfl.flow.options import type_names
 from convoyfl.flow.participants import Aggregator, Collaborator, Participant
+from convoyfl.linux import require_linux
 from convoyfl.node.settings import ConfigFile, EnvoySettings
 from convoyfl.protocol.names import check_name
 from convoyfl.testing.processes import EnvoyNode, Node
@@ -76,6 +77,7 @@ class Federation:
         folder: str | Path | None = None,
         faulty_links: bool = False,
     ) -> None:
+        require_linux("A Federation")
         self._collaborators = [
             Collaborator(each) if isinstance(each, str) else each for each in collaborators
         ]
@@ -187,7 +189,7 @@ class Federation:
     def _stop_nodes(self) -> None:
         nodes = [*self.envoys.values(), self.director]
         for node in nodes:
-            node.signal(SIGTERM, SIGCONT)  # a test may have left it paused
+            node.signal(signal.SIGTERM, signal.SIGCONT)  # a test may have left it paused
         for node in nodes:
             node.wait()
 
