@@ -39,9 +39,13 @@ class Site:
     """`module` has `build(**arguments)` for the private attributes, and `step(flow)`."""
 
     def __init__(self, folder, module, path=(), **arguments):
-        self.folder, self.module, self.path, self.arguments = folder, module, path, arguments
+        self.folder = folder
+        self.module = module
+        self.path = path
+        self.arguments = arguments
         self.flows_module = module
-        self.work, self.blobs = folder / "work", folder / "blobs"
+        self.work = folder / "work"
+        self.blobs = folder / "blobs"
         self.work.mkdir(parents=True)
         self.blobs.mkdir()
 
@@ -52,10 +56,12 @@ class Site:
             return _apart(_live, self, temporary, rounds, after, salt, terms)
 
     def restarted_after_each(self, rounds):
-        outputs, saved = [], None
+        outputs = []
+        saved = None
         for number in rounds:
             life = self.live([number], saved)
-            outputs, saved = outputs + life.outputs, life.saved
+            outputs = outputs + life.outputs
+            saved = life.saved
         return outputs
 
     def exported(self, saved):
@@ -96,7 +102,8 @@ def _live(site, temporary, rounds, after, salt, terms):
     terms = Terms(after, Path.cwd(), site.folder / "first-files", **terms)
     keeper = OwnStateKeeper(load, BlobStore(site.blobs), site.vocabulary(), terms)
     keeper.require_whole()
-    side, life = SiteSide(keeper.flow, keeper.private), Life([], [])
+    side = SiteSide(keeper.flow, keeper.private)
+    life = Life([], [])
     for number in rounds:
         vars(keeper.flow).update(round=number, _module=site.module)
         with keeper.reseeded(salt) if salt and not life.states else nullcontext():

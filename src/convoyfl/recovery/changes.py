@@ -124,7 +124,8 @@ class Changes:
 
     def reachable(self, roots: Iterable[Any]) -> Iterator[tuple[Any, Kind]]:
         """Every object under the roots, old or new, once each and with its kind."""
-        nodes, kinds = self._build.nodes, self._build.kinds
+        nodes = self._build.nodes
+        kinds = self._build.kinds
         queue = list(roots)
         seen = set(map(id, queue))
         for value in queue:

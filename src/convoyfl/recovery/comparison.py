@@ -36,7 +36,8 @@ def _within(first: Any, second: Any, kinds: Kinds) -> str | None:
         kind = kinds.of(one)
         if _substance(kind, one) != _substance(kinds.of(other), other):
             return paths.spell(steps)
-        held, others = kind.held(one), kind.held(other)
+        held = kind.held(one)
+        others = kind.held(other)
         if len(held) != len(others):
             return paths.spell(steps)
         for label, *pair in zip(kind.labels(one, held), held, others, strict=True):

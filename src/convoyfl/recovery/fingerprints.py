@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from convoyfl.recovery.first_build import Node
 
 _AN_ADDRESS = id(object())
-_LOWEST_ADDRESS, _HIGHEST_ADDRESS = _AN_ADDRESS // 2, _AN_ADDRESS * 2
+_LOWEST_ADDRESS = _AN_ADDRESS // 2
+_HIGHEST_ADDRESS = _AN_ADDRESS * 2
 
 _NAMES_A_PROCESS = re.compile(r"pid|process|owner", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?<!\d)\d{14,15}(?!\d)|0x[0-9a-f]{9,12}")

@@ -72,7 +72,8 @@ class Node:
         return [*filter(None, [self.parent]), *(self.holders or ())]
 
     def path(self, further: Sequence[tuple[Kind, Label]] = ()) -> str:
-        steps, node = [], self
+        steps = []
+        node = self
         while node.parent and node.parent.parent:
             steps.append((node.parent.kind, node.label))
             node = node.parent
@@ -177,7 +178,8 @@ class FirstBuild:
         return found
 
     def _look_into(self, node: Node, queue: list[Node], enters_code: bool) -> None:
-        kind, value = node.kind, node.value
+        kind = node.kind
+        value = node.value
         try:
             held = node.held = kind.held(value)
             node.signature = kind.signature(value)
@@ -250,7 +252,8 @@ class FirstBuild:
 
     def _without_unsteady_entries(self, node: Node) -> Sequence[Any]:
         """What it holds, with None for each value that differs between any two processes."""
-        held, keys = node.held, []
+        held = node.held
+        keys = []
         is_row = node.parent is not None and type(node.parent.value) is list
         for at, (key, item) in enumerate(pairs(node.held), len(held) // 2):
             is_duration = not is_row and type(key) is str and names_a_duration(key)
@@ -273,7 +276,8 @@ class FirstBuild:
             self.fingerprints.add(node.root, node, [node.kind.name, own, *tokens])
 
     def _add_areas(self, nodes: list[Node]) -> None:
-        spans, order = [], {}
+        spans = []
+        order = {}
         for position, node in enumerate(nodes):
             assert isinstance(node.kind, OverMemory)
             spans.append(node.kind.span(node.value))

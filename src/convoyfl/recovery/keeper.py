@@ -157,7 +157,8 @@ class OwnStateKeeper:
 
     def _name_build(self) -> str:
         """The saved name holds until the operator accepts other data."""
-        saved, accepted = self._terms.saved, self._terms.accepted_build
+        saved = self._terms.saved
+        accepted = self._terms.accepted_build
         old = saved.build if saved else ""
         if old and accepted is None:
             return old
@@ -168,7 +169,8 @@ class OwnStateKeeper:
         return old if old and accepted not in ("", new) else new
 
     def _restore(self, stored: Record) -> None:
-        build, main = self._build, self._vocabulary.main
+        build = self._build
+        main = self._vocabulary.main
         if not self._has_new_data:
             self._require_same_build({key for key, root, *_ in stored.script.regions if root})
         found: dict[int, Any] = {node.key: node for node in build.nodes.values()}

@@ -15,7 +15,8 @@ def spell(steps: Iterable[tuple[Kind, Label]]) -> str:
     Keys can be a site's data. Those that are text are quoted, so that a site can blank them, and
     the others are left out.
     """
-    parts, in_attributes = [], False
+    parts = []
+    in_attributes = False
     for kind, label in steps:
         if label == "__dict__" or isinstance(label, tuple):
             pass

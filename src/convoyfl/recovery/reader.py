@@ -99,7 +99,8 @@ class Reader:
             return _Missing
 
     def _fill(self, kind: Kind, number: int, parts: Any, how: Any, *, for_export: bool) -> None:
-        value, key = self._objects[number], self._keys[number]
+        value = self._objects[number]
+        key = self._keys[number]
         if key is not None and not for_export:
             if how and self._is_found(key, how[0]):
                 self._patch(self._found[key], kind, parts, *how)

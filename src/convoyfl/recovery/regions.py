@@ -68,7 +68,9 @@ class Regions:
     def _number(self, home: Area | Region, is_whole: bool) -> int:
         if id(home) not in self._numbers:
             self._numbers[id(home)] = len(self.table)
-            key, root, is_needed = None, None, True
+            key = None
+            root = None
+            is_needed = True
             region = home.region if isinstance(home, Area) else home
             if isinstance(home, Area):
                 key = home.key

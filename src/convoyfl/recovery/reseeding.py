@@ -31,7 +31,8 @@ def reseeding(flow: Any, roots: list[Any], walk: Walk, salt: bytes) -> Iterator[
 
     move(roots)
     flow_class: Any = type(flow)
-    own, inherited = vars(flow_class).get("__setattr__"), flow_class.__setattr__
+    own = vars(flow_class).get("__setattr__")
+    inherited = flow_class.__setattr__
     flow_class.__setattr__ = set_attribute
     try:
         yield

@@ -18,8 +18,11 @@ A part of the arguments or filling is an atom, or a tuple:
 
 from typing import Any, NamedTuple
 
-MAKE, FILL = 0, 1
-MEMORY, ADDRESS, PROCESS = "m", "a", "p"
+MAKE = 0
+FILL = 1
+MEMORY = "m"
+ADDRESS = "a"
+PROCESS = "p"
 
 
 class Script(NamedTuple):

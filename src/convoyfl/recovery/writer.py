@@ -83,7 +83,9 @@ class Writer:
             if type(value) in ATOMS:
                 self._attributes[name] = value
                 continue
-            root, sizes, filled = f"{FLOW}.{name}", list(map(len, lists)), len(self._filled)
+            root = f"{FLOW}.{name}"
+            sizes = list(map(len, lists))
+            filled = len(self._filled)
             part = self._write(value, root)
             if root not in self.problems:
                 self._attributes[name] = part
@@ -247,7 +249,8 @@ class Writer:
         self._add_fill(fill, self._parts(fill.filling))
 
     def _add_fill(self, fill: _Fill, parts: list[Any]) -> None:
-        node, how = fill.node, None
+        node = fill.node
+        how = None
         if isinstance(fill.kind, Namespace) and self._pid in parts:
             for at, (key, item) in enumerate(pairs(fill.filling), len(parts) // 2):
                 if is_process_id(key, item):

@@ -60,7 +60,8 @@ class Array(OverMemory):
 
     def make(self, *arguments: Any) -> Any:
         place, kind, dtype, offset, is_writeable, *sizes = arguments
-        shape, strides = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+        shape = sizes[: len(sizes) // 2]
+        strides = sizes[len(sizes) // 2 :]
         layout = (place.array(), offset, strides) if place.size else ()
         array = np.ndarray.__new__(kind or np.ndarray, shape, dtype, *layout)
         array.flags.writeable = is_writeable

@@ -168,7 +168,8 @@ class Function(Kind):
     is_patchable = True
 
     def held(self, value: Any) -> Sequence[Any]:
-        defaults, cells = value.__defaults__ or (), value.__closure__ or ()
+        defaults = value.__defaults__ or ()
+        cells = value.__closure__ or ()
         return [value.__dict__, value.__kwdefaults__, *defaults, *cells]
 
     def labels(self, value: Any, held: Sequence[Any]) -> Iterable[Label]:
@@ -338,7 +339,8 @@ class Cache(Kind):
     def fill(self, value: Any, filling: list[Any]) -> None:
         """Calls the function with code in it that only returns each saved result."""
         function = value.__wrapped__
-        code, defaults = function.__code__, function.__kwdefaults__
+        code = function.__code__
+        defaults = function.__kwdefaults__
         value.cache_clear()
         try:
             function.__code__ = _returning_result(code.co_freevars)
