@@ -15,11 +15,16 @@ from convoyfl.codec.classes import per_type
 LIBRARIES: dict[str, tuple[str, ...]] = {
     "python": (),  # the standard library, which is asked last about everything that is sent
     "arrow": ("pyarrow",),
+    "flax": ("flax",),
     "h5py": ("h5py",),
     "hugging_face": ("transformers", "peft", "datasets", "tokenizers", "sentencepiece"),
     "jax": ("jax", "jaxlib"),
     "keras": ("keras",),
+    "lightgbm": ("lightgbm",),
+    "lightning": ("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"),
     "numpy": ("numpy",),
+    "omegaconf": ("omegaconf",),
+    "optax": ("optax",),
     "pandas": ("pandas",),
     "polars": ("polars",),
     "scipy": ("scipy",),

@@ -1,0 +1,5 @@
+"""Flax."""
+
+from convoyfl.codec.adapter import Adapter
+
+ADAPTER = Adapter()

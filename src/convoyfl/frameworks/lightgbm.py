@@ -1,0 +1,5 @@
+"""LightGBM."""
+
+from convoyfl.codec.adapter import Adapter
+
+ADAPTER = Adapter()

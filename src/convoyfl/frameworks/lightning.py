@@ -1,0 +1,5 @@
+"""Lightning."""
+
+from convoyfl.codec.adapter import Adapter
+
+ADAPTER = Adapter()

@@ -1,0 +1,5 @@
+"""OmegaConf."""
+
+from convoyfl.codec.adapter import Adapter
+
+ADAPTER = Adapter()

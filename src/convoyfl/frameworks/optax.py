@@ -1,0 +1,5 @@
+"""Optax."""
+
+from convoyfl.codec.adapter import Adapter
+
+ADAPTER = Adapter()
