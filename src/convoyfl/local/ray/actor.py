@@ -35,7 +35,7 @@ class Seeds(NamedTuple):
 
     python: int
     numpy: int
-    torch: int
+    libraries: int  # for those that keep generators of their own
 
 
 @dataclass
@@ -62,9 +62,8 @@ class _Generators:
         else:
             random.seed(self.seeds.python)
             np.random.seed(self.seeds.numpy)
-        # torch may have been imported only after this site's first turn.
-        if "torch" in sys.modules and "torch" not in self.states:
-            sys.modules["torch"].manual_seed(self.seeds.torch)
+        # A library may have been imported only after this site's first turn.
+        generators.seed_libraries(self.seeds.libraries, self.states)
         yield
         self.states = generators.capture()
 

@@ -3,9 +3,7 @@
 import hashlib
 import operator
 import pickle
-import random
 import secrets
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +12,7 @@ import numpy as np
 import ray
 
 from convoyfl.codec import generators
+from convoyfl.codec.libraries import LIBRARIES
 from convoyfl.errors import ConvoyError
 from convoyfl.flow.participants import Collaborator
 from convoyfl.local.ray.actor import Raised, Seeds, WrappedReport
@@ -104,7 +103,9 @@ class RaySites:
         self._actors = []
         self._actor_of = {}
         self._lessons_sent = {}
-        _advance_generators()
+        # So that the next run gets other seeds. This waits for the run's end, so that aggregator
+        # steps draw what they would without Ray.
+        generators.advance()
 
     def _new_data(self, name: str) -> Parcel | None:
         """A site's dict and keywords, unless its actor has them, with what steps did to them."""
@@ -191,23 +192,15 @@ def _sources(participant: Collaborator) -> list[object]:
 
 def _generator_digests() -> list[bytes]:
     """Sites are seeded from the user's generators, so a script that seeds those repeats itself."""
-    np.random.get_state()  # NumPy imports its generator on first use, and `capture` needs it
-    states = generators.capture()
-    parts = states["python"], states["numpy"], states.get("torch", states["python"])
-    return [hashlib.sha256(pickle.dumps(part)).digest() for part in parts]
+    np.random.get_state()  # NumPy imports its generator on first use, and we need its state
+    python = pickle.dumps(generators.python_state()["python"])
+    numpy = pickle.dumps(generators.numpy_state()["numpy"])
+    # Only a library's main generator counts. Whether a GPU's is in use yet must change no seed.
+    own = generators.library_states()
+    libraries = b"".join(pickle.dumps(own[name]) for name in LIBRARIES if name in own)
+    return [hashlib.sha256(part).digest() for part in (python, numpy, libraries or python)]
 
 
 def _seeds(digests: list[bytes], site: str) -> Seeds:
     hashes = (hashlib.sha256(digest + site.encode()).digest() for digest in digests)
     return Seeds(*(int.from_bytes(each[:4]) for each in hashes))
-
-
-def _advance_generators() -> None:
-    """Draw once from each of the user's generators, so that the next run gets other seeds.
-
-    This waits for the run's end, so that aggregator steps draw what they would without Ray.
-    """
-    random.random()
-    np.random.random()
-    if torch := sys.modules.get("torch"):
-        torch.rand(1, device="cpu")
