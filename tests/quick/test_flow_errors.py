@@ -112,6 +112,9 @@ MISTAKES = {
     "both filters": (fan_out("include=[], exclude=[]"), "both include and exclude. Keep one"),
     "a string for a filter": (fan_out("exclude='model'"), "a list of names"),
     "a stranger in require": (fan_out("require=['c']"), "lacks c, named in require"),
+    "a misspelt keyword": (fan_out("exclud=['model']"), "gives next 'exclud'.*mean 'exclude'"),
+    "a keyword with a value": (fan_out("rate=1, n=2"), "gives next 'rate', 'n'.*set an attribute"),
+    "a keyword in a dict": (fan_out("**dict(inclde=[])"), "gives next 'inclde'.*mean 'include'"),
     "require alone": (start("self.next(self.end, require='all')"), "require= without foreach="),
 }
 
@@ -135,9 +138,18 @@ def test_what_the_source_shows_is_refused_before_any_step_runs(define):
         run(define(start=step("start", "1 / 0", FAN_OUT), join=step("join", "pass")))
 
 
-def test_a_misspelt_keyword_is_an_error(define):
-    with pytest.raises(TypeError, match="exclud"):
-        run(define(**fan_out("exclud=['model']")))
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"join": step("join", "self.next(self.end, round=2)")},
+        {"join": step("join", "self.next(getattr(self, 'end'), round=2, **{})")},
+        {"join": step("join", "self.go()"), "go": "def go(self): self.next(self.end, round=2)"},
+    ],
+    ids=["plain", "with unknown parts", "in a method"],
+)
+def test_an_unknown_keyword_is_refused_before_any_step_runs(define, steps):
+    with pytest.raises(FlowError, match="step 'join' gives next 'round'"):
+        run(define(start=step("start", "1 / 0", FAN_OUT), **steps))
 
 
 SOUND_ODDITIES = {
@@ -150,6 +162,13 @@ SOUND_ODDITIES = {
     "a join with a default": {
         **start("self.next(self.join)"),
         "join": "@aggregator\ndef join(self, inputs=None):\n    self.next(self.end)",
+    },
+    "a keyword for another object's next": {
+        "join": step("join", "if not inputs: self.pages.next(size=2)", "self.next(self.end)")
+    },
+    "a keyword for the flow's own next": {
+        "join": step("join", "self.next(self.end, note='done')"),
+        "next": "def next(self, step, note='', **rest):\n    super().next(step, **rest)",
     },
     "a keyword for the step": start("self.next(step=self.work, foreach='sites')"),
 }

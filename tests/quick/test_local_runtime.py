@@ -264,6 +264,7 @@ def test_the_runtime_gives_names_and_takes_participants():
     [
         (lambda: LocalRuntime(backend="dask"), ValueError, "single_process"),
         (lambda: LocalRuntime(collaborators=["a"]), TypeError, r"Collaborator\('a'\)"),
+        (lambda: LocalRuntime(num_actor=2), TypeError, "'num_actor'.*mean 'num_actors'"),
         (lambda: LocalRuntime([Collaborator("a")]), TypeError, "collaborators="),
         (lambda: Base(checkpoint="yes"), ValueError, "True or False"),
         (lambda: setattr(Base(), "runtime", "local"), TypeError, "LocalRuntime"),

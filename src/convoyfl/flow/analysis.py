@@ -12,7 +12,7 @@ from convoyfl.errors import FlowError
 from convoyfl.flow.source import NextCall, definition_of, next_calls
 from convoyfl.flow.spec import FLSpec
 from convoyfl.flow.steps import Placement, accepts, location, steps_of
-from convoyfl.flow.transitions import objection
+from convoyfl.flow.transitions import keyword_objection, objection
 
 
 def code_of(flow_class: type) -> FlowCode:
@@ -33,6 +33,7 @@ def check(flow_class: type) -> None:
                 "@aggregator or remove the parameter."
             )
     for name in reachable(flow_class, "start", through=("aggregator", "collaborator")):
+        _check_keywords(flow_class, name)
         _check_step(flow_class, name)
 
 
@@ -45,6 +46,28 @@ def reachable(flow_class: type, first: str, through: tuple[Placement, ...]) -> l
         if step != "end" and places[step] in through:
             found += [each for each in code.steps_named_by(step) if each not in found]
     return found
+
+
+def foreach_names(flow_class: type) -> set[str] | None:
+    """The attributes that the flow fans out over, or None if its source does not spell them out."""
+    code = code_of(flow_class)
+    calls = (
+        call
+        for step, place in steps_of(flow_class).items()
+        if place == "aggregator"
+        for function in code.functions_of(step)
+        for call in next_calls(function)
+    )
+    names = set()
+    for call in calls:
+        match call.arguments.get("foreach"):
+            case ast.Constant(str(name)):
+                names.add(name)
+            case None | ast.Constant() if not call.has_unknown_keywords:
+                pass
+            case _:
+                return None
+    return names or None
 
 
 def site_seed(flow: FLSpec) -> dict[str, object]:
@@ -92,6 +115,17 @@ def _class_location(flow_class: type) -> str:
         return f"{inspect.getsourcefile(flow_class)}:{inspect.getsourcelines(flow_class)[1]}"
     except (OSError, TypeError):
         return flow_class.__module__
+
+
+def _check_keywords(flow_class: type, step: str) -> None:
+    """Check the keywords of `self.next`, in a step and in the methods that it calls."""
+    if inspect.getattr_static(flow_class, "next") is not FLSpec.next:
+        return  # the flow's own `next` may take any
+    for function in code_of(flow_class).functions_of(step):
+        for call in next_calls(function):
+            is_on_self = isinstance(call.receiver, ast.Name) and call.receiver.id == "self"
+            if is_on_self and (problem := keyword_objection(call.arguments)):
+                raise FlowError(f"{call.where}: step {step!r} {problem}")
 
 
 def _check_step(flow_class: type, step: str) -> None:

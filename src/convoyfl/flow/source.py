@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from types import FunctionType
 
 from convoyfl.bundle.syntax import first_line
+from convoyfl.flow.transitions import PARAMETERS_OF_NEXT
 
 Definition = ast.FunctionDef | ast.Lambda
 
 _STANDARD_LIBRARY = ("<frozen", sysconfig.get_path("stdlib"))
-_PARAMETERS_OF_NEXT = ("step", "foreach", "include", "exclude", "require")
 
 
 def is_users(function: object) -> bool:
@@ -56,7 +56,7 @@ def next_calls(function: FunctionType) -> list[NextCall]:
     for node in ast.walk(definition) if definition else ():
         match node:
             case ast.Call(ast.Attribute(receiver, "next"), positional, keywords):
-                arguments = dict(zip(_PARAMETERS_OF_NEXT, positional, strict=False))
+                arguments = dict(zip(PARAMETERS_OF_NEXT, positional, strict=False))
                 arguments |= {each.arg: each.value for each in keywords if each.arg}
                 where = f"{function.__code__.co_filename}:{node.lineno}"
                 has_unknown_keywords = any(each.arg is None for each in keywords)

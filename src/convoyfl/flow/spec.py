@@ -4,11 +4,11 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Never, TypeVar
 
 from convoyfl.bundle.loading import refuse_during_import
 from convoyfl.errors import AGGREGATOR, FlowError
-from convoyfl.flow.transitions import ActiveStep
+from convoyfl.flow.transitions import ActiveStep, keyword_objection
 
 if TYPE_CHECKING:  # a worker never holds a `Run`, and starts sooner without its imports
     from convoyfl.flow.handle import Run
@@ -177,6 +177,7 @@ class FLSpec:
         include: Iterable[str] | None = None,
         exclude: Iterable[str] | None = None,
         require: Iterable[str] | Literal["all"] | None = None,
+        **unknown: Never,
     ) -> None:
         """Choose the step that follows this one. Every step but `end` must call it.
 
@@ -200,6 +201,7 @@ class FLSpec:
                 `"all"`. Giving it, even as `[]`, also says that the join is right without the
                 others. Otherwise a join runs without a site only if it reads `inputs.absent`, or
                 its source shows that this is safe.
+            **unknown: Any other keyword is refused, since it may be a misspelt `exclude`.
 
         Raises:
             FlowError: If no step is running, or the transition is not allowed. The message has
@@ -210,6 +212,8 @@ class FLSpec:
             raise FlowError("next works only inside a running step. Start the flow with run().")
         caller = sys._getframe(1)
         active.called_at = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        if unknown and (problem := keyword_objection(unknown)):
+            raise active.error(problem)
         active.choose(step, foreach, include, exclude, require)
 
     def run(

@@ -18,8 +18,8 @@ two steps run, and whether the call has `foreach`, decide what that means:
     `end`         any           any      refused: the run is over
 
 A join is called with `inputs` and every other step without, so the target must accept that. Only a
-fan-out may have `require`. `objection` holds the refusals, both for the reading of the source
-before a run (`analysis.py`) and for each call during it.
+fan-out may have `require`. `objection` and `keyword_objection` hold the refusals, both for the
+reading of the source before a run (`analysis.py`) and for each call during it.
 
 `next` runs nothing. It leaves a `Cursor`, which the runtime follows once the step has returned. So
 a later call replaces an earlier one, and the `foreach` attribute is read only then
@@ -37,6 +37,8 @@ from convoyfl.flow.steps import accepts, place_of, steps_of
 from convoyfl.protocol.jobs import Cursor
 from convoyfl.protocol.messages import Filter, Metric
 from convoyfl.text import listing, nearest
+
+PARAMETERS_OF_NEXT = ("step", "foreach", "include", "exclude", "require")
 
 
 def is_public(name: str) -> bool:
@@ -90,6 +92,22 @@ def objection(flow_class: type, source: str, target: str, fans_out: bool) -> str
             "a collaborator step first, or give its parameter a default."
         )
     return None
+
+
+def keyword_objection(keywords: Iterable[str]) -> str | None:
+    """Why `next` cannot take these keywords, worded like `objection`, or None if it can.
+
+    OpenFL ignores those that it does not know, so a misspelt `exclude` sends what it should keep.
+    """
+    unknown = [each for each in keywords if each not in PARAMETERS_OF_NEXT]
+    if not unknown:
+        return None
+    hint = "".join(dict.fromkeys(nearest(each, PARAMETERS_OF_NEXT) for each in unknown))
+    return (
+        f"gives next {listing(map(repr, unknown))}, but its only keywords are foreach, include, "
+        "exclude and require. OpenFL ignores any other, so removing it changes nothing. To hand "
+        f"the next step a value, set an attribute on self before the call.{hint}"
+    )
 
 
 @dataclass

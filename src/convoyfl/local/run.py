@@ -20,9 +20,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
 from convoyfl.errors import AGGREGATOR, ExperimentStopped, Failure, Kind
+from convoyfl.flow.aggregator_guard import AggregatorGuard
 from convoyfl.flow.handle import Run, new_run_id
 from convoyfl.flow.participants import Aggregator
 from convoyfl.flow.recording import recording
@@ -64,8 +64,7 @@ class LocalRun(Run):
         self._runtime = flow.runtime
         self._aggregator = aggregator
         self._make_sites = make_sites
-        self._guard = Guard([type_rule], type(flow).__module__)
-        self._leak_guard = Guard([], type(flow).__module__)  # looks only for private attributes
+        self._type_rule = type_rule
         self._blocking = blocking
         self._keeps_steps = flow.checkpoint
         self._submitted = time.time()
@@ -193,6 +192,7 @@ class LocalRun(Run):
             pass
 
     def _run_steps(self, side: AggregatorSide, sites: Sites) -> None:
+        guard = AggregatorGuard(side, [self._type_rule], type(side.flow).__module__)
         step: str | None = "start"
         reports: list[Report] = []
         while step and self._status not in ENDED:
@@ -203,7 +203,6 @@ class LocalRun(Run):
             )
             with recording(self._keeps_steps) as output:
                 cursor, names = side.step(step, Inputs(items) if reports else None)
-            enforce(self._leak_guard, side.private, side.public())
             if reports:
                 self._joined += 1
                 attendance = events.Attendance({each.site: None for each in reports}, absent={})
@@ -212,14 +211,15 @@ class LocalRun(Run):
             step = cursor.step
             reports = []
             if names:
-                reports = self._fan_out(side, sites, cursor, names)
+                # Only this is guarded. The rest of the state goes to the user, whose data it is.
+                sent = side.broadcast(cursor)
+                enforce(guard, side.private, sent)
+                reports = self._fan_out(sites, cursor, names, sent)
                 step = agreed_join({each.site: each.join for each in reports})
 
     def _fan_out(
-        self, side: AggregatorSide, sites: Sites, cursor: Cursor, names: list[str]
+        self, sites: Sites, cursor: Cursor, names: list[str], sent: dict[str, Any]
     ) -> list[Report]:
-        sent = side.broadcast(cursor)
-        enforce(self._guard, {}, sent)
         reports = sites.run_round(cursor, names, sent)
         for each in reports:
             self._record_step(

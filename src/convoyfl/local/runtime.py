@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
+from inspect import signature
+from typing import TYPE_CHECKING, Never
 from weakref import WeakValueDictionary
 
 from convoyfl.errors import UnknownRun
@@ -14,6 +15,7 @@ from convoyfl.flow.participants import Aggregator, Collaborator
 from convoyfl.flow.spec import FLSpec, RunRequest, Runtime, adopt_run
 from convoyfl.local.run import LocalRun
 from convoyfl.local.sites import InProcessSites, SiteRecipe, Sites
+from convoyfl.text import nearest
 
 if TYPE_CHECKING:
     from convoyfl.local.ray.pool import Pool
@@ -45,6 +47,7 @@ class LocalRuntime(Runtime):
             one actor run one after another.
         dashboard_host: With Ray, where a cluster that this runtime starts serves Ray's dashboard.
         dashboard_port: Likewise. Without either there is no dashboard.
+        **unknown: Any other keyword is a `TypeError`, since it may be a misspelt safeguard.
 
     Raises:
         ValueError: For a bad argument, or if the sites ask for more CPUs or GPUs than Ray has.
@@ -62,7 +65,16 @@ class LocalRuntime(Runtime):
         num_actors: int = 1,
         dashboard_host: str | None = None,
         dashboard_port: int | None = None,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            name = next(iter(unknown))
+            hint = nearest(name, signature(LocalRuntime).parameters)
+            raise TypeError(
+                f"LocalRuntime has no keyword {name!r}. OpenFL ignores those that it does not "
+                "know, so removing it changes nothing. CPUs and GPUs are reserved with "
+                f"Collaborator(num_cpus=, num_gpus=).{hint}"
+            )
         if backend not in ("single_process", "ray"):
             raise ValueError(f'backend must be "single_process" or "ray", not {backend!r}.')
         self.backend = backend

@@ -6,10 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from convoyfl.codec.decoder import attribute_names
-from convoyfl.codec.guard import Guard
-from convoyfl.codec.refusal import Refused, leaving_out
-from convoyfl.flow.joins import advice, fan_outs, verdict
-from convoyfl.flow.joins.reading import Attendance
+from convoyfl.codec.refusal import Refused, skipping_refused
+from convoyfl.flow.aggregator_guard import AggregatorGuard
 from convoyfl.flow.sides import AggregatorSide, Inputs, agreed_join
 from convoyfl.flow.spec import FLSpec, blank
 from convoyfl.flow.transitions import filtered_out, is_public
@@ -29,6 +27,11 @@ from convoyfl.worker.pulse import Pulse
 from convoyfl.worker.reporting import BadInput
 from convoyfl.worker.role import Role
 
+_GOES_TO_THE_USER = (
+    " In a federation the run's owner receives the flow's attributes after every step, even those "
+    "that a fan-out withholds. One whose name starts with an underscore would stay here."
+)
+
 
 class AggregatorRole(Role):
     """Holds the aggregator's copy of the flow from step to step."""
@@ -37,11 +40,11 @@ class AggregatorRole(Role):
         super().__init__(setup, pulse)
         self._side = AggregatorSide(self._flow, self._own.private, pulse.enter)
         self._side.hidden = self._own.hidden
-        self._checkpoint_guard = Guard([], setup.experiment.bundle.main)
+        main = setup.experiment.bundle.main
+        self._guard = AggregatorGuard(self._side, [setup.experiment.type_rule], main)
+        self._checkpoint_guard = AggregatorGuard(self._side, [], main, _GOES_TO_THE_USER)
         self._folder_of = functools.cache(functools.partial(site_folder, self._blob_store.folder))
-        self._is_positional = functools.cache(
-            lambda step: verdict.leads_to_positional_join(self._class, step)
-        )
+        self._is_positional = functools.cache(self._leads_to_positional_join)
 
     def do(self, job: Advance) -> StepDone | Failed:
         """Replies `Failed`, and runs nothing, if a join cannot do without the absent sites."""
@@ -78,6 +81,9 @@ class AggregatorRole(Role):
         """Why the join must not run without the absent sites, where the flow has not said."""
         if job.cursor.require is not None:
             return None
+        from convoyfl.flow.joins import advice, fan_outs, verdict  # slow to import, and seldom used
+        from convoyfl.flow.joins.reading import Attendance
+
         site_step = job.cursor.step or ""
         private = self._side.private
         calls = fan_outs.calls_leading_to(self._flow, private, site_step)
@@ -89,6 +95,11 @@ class AggregatorRole(Role):
         attendance = Attendance(self._runtime.collaborators, asked, job.absent)
         doubt = verdict.doubt_about(self._flow, private, site_step, join, attendance)
         return advice.in_an_absence(join, doubt, job.absent, calls) if doubt else None
+
+    def _leads_to_positional_join(self, site_step: str) -> bool:
+        from convoyfl.flow.joins import verdict  # which a fan-out with `require=` does without
+
+        return verdict.leads_to_positional_join(self._class, site_step)
 
     def _merged(self, updates: list[Packed]) -> dict[str, Any]:
         """The attributes of all the updates, where later ones win.
@@ -141,10 +152,5 @@ class AggregatorRole(Role):
     def _checkpoint(self) -> tuple[Packed, list[str]]:
         """The last known state. An underscore attribute that cannot travel stays at this node."""
         self._checkpoint_guard.protect(self._side.private)
-        left_out: dict[str, str] = {}
-
-        def encode() -> Packed:
-            kept = {name: value for name, value in vars(self._flow).items() if name not in left_out}
-            return self._pack(kept, self._checkpoint_guard)
-
-        return leaving_out(encode, left_out, lambda name: not is_public(name)), list(left_out)
+        encode = functools.partial(self._pack, guard=self._checkpoint_guard)
+        return skipping_refused(vars(self._flow), encode, lambda name: not is_public(name))
