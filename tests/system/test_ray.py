@@ -10,13 +10,15 @@ import tempfile
 import textwrap
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from flows.ray_cluster import cluster, quiet_environment
 from flows.semantics_flows import Base, Drawing, participants
-from support import until
+from support import until, write
+from support.services import hold_port
 
 from convoyfl import Collaborator, ConvoyError, FlowError, LocalRuntime
 
@@ -260,7 +262,7 @@ def test_own_modules_are_shipped_and_an_edit_is_seen(runtime, tmp_path, monkeypa
     del sys.modules["boxes"]
 
 
-def test_an_unguarded_script_starts_its_own_ray_and_keeps_its_classes(tmp_path):
+def test_an_unguarded_script_starts_its_own_ray_and_keeps_its_classes(tmp_path, stack):
     script = """
         import os, sys
         from convoyfl import *
@@ -309,6 +311,8 @@ def test_an_unguarded_script_starts_its_own_ray_and_keeps_its_classes(tmp_path):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         environment = os.environ | quiet_environment(home)
         del environment["RAY_ADDRESS"]
+        # As a cluster leaves it when it is killed. It must not keep a new one from starting.
+        write(Path(home, "ray", "ray_current_cluster"), f"127.0.0.1:{hold_port(stack)}")
         command = [sys.executable, "script.py"]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

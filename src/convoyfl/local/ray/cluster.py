@@ -5,6 +5,7 @@ import importlib.util
 import os
 import shutil
 import site
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from convoyfl.errors import ConvoyError
+
+_HEAD_PATIENCE = 5.0
+# A head speaks gRPC. So it answers this greeting with a frame whose fourth byte is this type.
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"
 
 
 def connect(dashboard_host: str | None, dashboard_port: int | None) -> str:
@@ -39,7 +45,22 @@ def _cluster_is_running() -> bool:
     folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     if address := os.environ.get("RAY_ADDRESS"):
         return address != "local"
-    return Path(folder, "ray", "ray_current_cluster").exists()
+    try:
+        return _answers(Path(folder, "ray", "ray_current_cluster").read_text().strip())
+    except (OSError, ValueError):
+        # The file outlives a cluster that was killed, and Ray would wait minutes for that one.
+        return False
+
+
+def _answers(address: str) -> bool:
+    """Whether a cluster's head is at HOST:PORT. An open port is not enough: Redis uses the same."""
+    host, _, port = address.rpartition(":")
+    with socket.create_connection((host.strip("[]"), int(port)), _HEAD_PATIENCE) as connection:
+        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+            return True  # it would say nothing without a certificate
+        connection.sendall(_HTTP2_GREETING)
+        with connection.makefile("rb") as reply:
+            return reply.read(4)[3:] == _HTTP2_SETTINGS
 
 
 def _start(dashboard_host: str | None, dashboard_port: int | None) -> None:
