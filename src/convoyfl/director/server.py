@@ -32,7 +32,8 @@ from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.protocol.messages import Certificate, Clock
 from convoyfl.text import bounded
 from convoyfl.transport import calls, certificates
-from convoyfl.transport.identity import Credentials
+from convoyfl.transport.identity import Credentials, split_address
+from convoyfl.transport.listening import why_not_listening
 from convoyfl.transport.transfer import together
 from convoyfl.version import PROTOCOL, __version__
 
@@ -111,10 +112,8 @@ def _listen(server: aio.Server, plan: DirectorPlan) -> None:
         else:
             server.add_secure_port(plan.listen, _server_credentials(plan.trust))
     except RuntimeError:
-        raise ConvoyError(
-            f"The Director cannot listen on {plan.listen}: the port is in use, or the address is "
-            "not this machine's. Free it, or set listen_host and listen_port."
-        ) from None
+        cause = why_not_listening(*split_address(plan.listen), "listen")
+        raise ConvoyError(f"The Director cannot listen on {plan.listen}: {cause}.") from None
 
 
 def _is_due(own: Credentials) -> bool:

@@ -14,6 +14,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from convoyfl.errors import ConvoyError
 from convoyfl.transport.identity import join_address
+from convoyfl.transport.listening import cause_and_cure
 
 log = logging.getLogger("convoyfl")
 
@@ -68,9 +69,9 @@ def operators_port(
     try:
         server = Server((host, port), Handler)
     except OSError as error:
+        cause = cause_and_cure(error, port, "monitoring")
         raise ConvoyError(
-            f"The monitoring port cannot listen on {join_address(host, port)}: {error.strerror}. "
-            "Free it, or set monitoring_host and monitoring_port."
+            f"The monitoring port cannot listen on {join_address(host, port)}: {cause}."
         ) from None
     with server:
         threading.Thread(target=server.serve_forever, args=[0.2], daemon=True).start()
