@@ -88,3 +88,59 @@ def test_anchors_placeholders_and_null_do_what_they_say(tmp_path, monkeypatch):
     monkeypatch.setenv("CONVOY_MONITORING_PORT", "null")
     found = ConfigFile(write(tmp_path / "envoy.yaml", text)).settings(EnvoySettings)
     assert found == EnvoySettings(director_port=5, users=["a"])
+
+
+@pytest.mark.parametrize(
+    ("text", "names"), [("alice", ["alice"]), ("alice, St Mary", ["alice", "St Mary"])]
+)
+def test_names_need_no_brackets(tmp_path, monkeypatch, text, names):
+    path = write(tmp_path / "e.yaml", f"settings:\n  users: {text}\n  allowed_data_types: int")
+    expected = EnvoySettings(users=names, allowed_data_types=["int"])
+    assert ConfigFile(path).settings(EnvoySettings) == expected
+    monkeypatch.setenv("CONVOY_USERS", text)
+    assert ConfigFile(None).settings(DirectorSettings).users == names
+
+
+@pytest.mark.parametrize(
+    ("variable", "meant"),
+    [
+        ("CONVOY_APROVAL", "APPROVAL"),
+        ("CONVOY_USER", "USERS"),
+        ("CONVOY_PROHIBITED_TYPES", "PROHIBITED_DATA_TYPES"),
+        ("CONVOY_MONITOR_PORT", "MONITORING_PORT"),
+        ("convoy_approval", "APPROVAL"),
+        ("CONVOYFL_APPROVAL", "APPROVAL"),
+        ("CONVOY_SHARE-OUTPUT", "SHARE_OUTPUT"),
+    ],
+)
+def test_a_misspelt_variable_is_refused(monkeypatch, variable, meant):
+    monkeypatch.setenv(variable, "1")
+    with pytest.raises(ConvoyError, match=f"{variable} is unknown. Did you mean 'CONVOY_{meant}'"):
+        ConfigFile(None).settings(EnvoySettings)
+
+
+def test_the_variables_of_kubernetes_and_of_other_roles_are_no_mistake(monkeypatch, caplog):
+    for name, value in {
+        "DIRECTOR_SERVICE_HOST": "192.0.2.1",
+        "DIRECTOR_SERVICE_PORT": "50051",
+        "DIRECTOR_SERVICE_PORT_GRPC": "50051",
+        "DIRECTOR_PORT": "tcp://192.0.2.1:50051",
+        "DIRECTOR_PORT_50051_TCP": "tcp://192.0.2.1:50051",
+        "DIRECTOR_PORT_50051_TCP_PORT": "50051",
+        "ENVOY_PORT": "tcp://192.0.2.2:9090",
+        "SERVICE_HOST": "192.0.2.3",
+        "LISTEN_PORT": "1",
+        "IDENTITY": "alice",
+        "WORKER": "mark",
+        "DATA": "/data",
+    }.items():
+        monkeypatch.setenv(f"CONVOY_{name}", value)
+    assert ConfigFile(None).settings(EnvoySettings) == EnvoySettings()
+    assert caplog.messages == ["Ignoring the unknown variable CONVOY_DATA."]
+
+
+@pytest.mark.parametrize("line", ["proxy: http://a:s3cret: @p:1", "proxy:http://a:s3cret@p:1"])
+def test_a_slip_beside_a_proxys_password_does_not_show_it(tmp_path, line):
+    with pytest.raises(ConvoyError) as caught:
+        ConfigFile(write(tmp_path / "envoy.yaml", f"settings:\n  {line}")).settings(EnvoySettings)
+    assert "s3cret" not in str(caught.value)

@@ -1,5 +1,6 @@
 """The YAML files of the Director and the Envoys, which have OpenFL's layout."""
 
+import io
 import logging
 import os
 import re
@@ -14,7 +15,7 @@ from msgspec import Meta, Struct
 from convoyfl.errors import ConvoyError
 from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.protocol.messages import TypeRule
-from convoyfl.protocol.names import check_type_rule
+from convoyfl.protocol.names import check_type_rule, check_variables, is_service_link
 from convoyfl.protocol.rules import Seconds
 from convoyfl.text import nearest
 
@@ -60,6 +61,8 @@ class EnvoySettings(NodeSettings, frozen=True):
 
     director_host: str | None = None
     director_port: Port | None = None
+    proxy: str | None = None
+    proxy_password_file: str | None = None
     error_detail: Literal["safe", "full"] = "safe"
     share_output: bool = False
     allowed_data_types: list[str] | None = None
@@ -112,7 +115,9 @@ class ConfigFile:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         try:
-            content = yaml.load(path.read_bytes(), _Loader) if path else None
+            # From a stream, PyYAML names a faulty line and does not quote it with its password.
+            with path.open("rb") if path else io.BytesIO() as file:
+                content = yaml.load(file, _Loader)
         except OSError as error:
             raise ConvoyError(f"{path} cannot be read: {error.strerror}.") from None
         except yaml.YAMLError as error:
@@ -125,10 +130,16 @@ class ConfigFile:
         fields = kind.__struct_fields__
         self._check_keys(given, fields, "under settings")
         self._refuse_strays(fields)
+        # Those of the other kind of node pass, since one environment may serve both.
+        every_setting = {*DirectorSettings.__struct_fields__, *EnvoySettings.__struct_fields__}
+        for variable in check_variables(os.environ, every_setting):
+            log.warning(f"Ignoring the unknown variable {variable}.")
         found = {}
         for field in msgspec.structs.fields(kind):
             name = field.name
             where, value = self._look_up(name, given)
+            if isinstance(value, str) and field.type == list[str] | None:
+                value = _names_in(value)
             if value is not None:
                 found[name] = _converted(where, value, field.type)
             elif where and name in _NEVER_EMPTY:
@@ -142,7 +153,8 @@ class ConfigFile:
         """Where the setting is given, or "" if nowhere, and its value, or None if it is empty."""
         variable = f"CONVOY_{name.upper()}"
         # An empty variable, as a template leaves it, must not cancel what the file says.
-        if os.environ.get(variable, "").strip():
+        text = os.environ.get(variable, "")
+        if text.strip() and not is_service_link(variable, text):
             return variable, _from_environment(variable)
         if name in given:
             return f"{self._path}: settings.{name}", given[name]
@@ -215,7 +227,8 @@ class ConfigFile:
 
     def _mapping(self, value: object, where: str) -> dict[str, Any]:
         if value is not None and not isinstance(value, Mapping):
-            raise ConvoyError(f"{self._path}: {where} must hold `key: value` lines, not {value!r}.")
+            shown = re.sub(r"://.*@", "://...@", repr(value))  # a proxy's password
+            raise ConvoyError(f"{self._path}: {where} must hold `key: value` lines, not {shown}.")
         return {str(key): item for key, item in (value or {}).items()}
 
     def _check_keys(self, keys: Iterable[str], known: tuple[str, ...], where: str) -> None:
@@ -237,11 +250,16 @@ def _entries(section: object) -> Iterator[tuple[object, object]]:
                 yield from inner.items()
 
 
+def _names_in(text: str) -> list[str] | None:
+    """`alice` or `alice, bob`, where a list is due. No name of a member or a type has a comma."""
+    return [name.strip() for name in text.split(",") if name.strip()] or None
+
+
 def _from_environment(variable: str) -> object:
-    """Read as YAML, but for a host, since YAML would take `[::1]` for a list."""
+    """Read as YAML, but for addresses and paths: YAML would take `[::1]` for a list."""
     text = os.environ[variable]
     try:
-        return text if variable.endswith("_HOST") else yaml.load(text, _Loader)
+        return text if variable.endswith(("_HOST", "_PROXY", "_FILE")) else yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise ConvoyError(f"{variable} is not valid YAML: {error}") from None
 
@@ -250,5 +268,11 @@ def _converted(where: str, value: object, kind: object) -> Any:
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
-        choices = f". Write {' or '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
-        raise ConvoyError(f"{where}: {error}{choices}") from None
+        cure = ""
+        if get_origin(kind) is Literal:
+            cure = f". Write {' or '.join(get_args(kind))}."
+        elif kind == list[str] | None:
+            cure = ". Write names as [alice, bob], with quotes around any that is a number."
+        elif isinstance(value, bool) and where.endswith(".proxy"):
+            cure = ". Write http://HOST:PORT, or none."
+        raise ConvoyError(f"{where}: {error}{cure}") from None
