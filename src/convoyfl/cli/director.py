@@ -1,5 +1,6 @@
 """The commands of the Director's operator. They work on its folder, whether or not it runs."""
 
+import sys
 from argparse import Namespace
 from contextlib import closing
 
@@ -8,7 +9,7 @@ from convoyfl.director import members
 from convoyfl.director.journal import require_sound
 from convoyfl.director.members import Home, open_journal
 from convoyfl.errors import AGGREGATOR, ConvoyError
-from convoyfl.text import nearest_run
+from convoyfl.text import nearest_run, printable
 
 
 def init(options: Namespace) -> None:
@@ -28,7 +29,9 @@ def init(options: Namespace) -> None:
 def invite(options: Namespace) -> None:
     if not options.out.parent.is_dir():
         raise ConvoyError(f"There is no folder {options.out.parent} to write the invitation in.")
-    Home.open(options.dir).invite(options.name, options.role, options.out, options.hours)
+    home = Home.open(options.dir)
+    for warning in home.invite(options.name, options.role, options.out, options.hours):
+        print(printable(f"Warning: {warning}"), file=sys.stderr)
     print(
         f"Wrote {options.out}. It works once, for {options.hours:g} hours. Send it to "
         f"{options.name} as you would a password; they run: convoy join {options.out.name} DIR"

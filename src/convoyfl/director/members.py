@@ -1,5 +1,7 @@
 """Who belongs to the federation: the Director's authority, its invitations and its register."""
 
+import json
+import shlex
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -12,7 +14,7 @@ from convoyfl.director.records import INVITATIONS, MEMBERS, Invited, Membership
 from convoyfl.disk.files import make_private, write_private
 from convoyfl.errors import ConvoyError
 from convoyfl.node.folder import operator_name, ring
-from convoyfl.protocol.names import check_name
+from convoyfl.protocol.names import check_name, lookalike
 from convoyfl.text import nearest
 from convoyfl.transport import certificates
 from convoyfl.transport.certificates import Authority, Subject
@@ -84,8 +86,12 @@ class Home:
         certificate = self.authority.issue(request, "director", "director", host=host)
         return Credentials(self.authority.certificate, key, certificate)
 
-    def invite(self, name: str, role: str, out: Path, hours: float = INVITATION_HOURS) -> None:
-        """Write a file with which `name` can enrol, once, within `hours`."""
+    def invite(self, name: str, role: str, out: Path, hours: float = INVITATION_HOURS) -> list[str]:
+        """Write a file with which `name` can enrol, once, within `hours`.
+
+        Returns what the operator should know before sending it. Raises `ConvoyError`, and changes
+        nothing, if `out` is some other file or the name could be taken for another member's.
+        """
         check_name(name)
         if not 0 < hours <= 24 * 365:
             raise ValueError(f"An invitation lasts from a moment to a year, not {hours} hours.")
@@ -98,13 +104,69 @@ class Home:
             held = journal.get(MEMBERS, name)
             if held and not held.revoked and (held.role == "envoy") != (role == "envoy"):
                 raise ConvoyError(f"{name} is enrolled as {held.role}. Choose another name.")
+            unused = [each for each in journal.all(INVITATIONS).values() if each.used_by is None]
+            roles = {each.name: each.role for each in unused} | _roles(journal.all(MEMBERS))
+            if clash := _clash(name, role, roles):
+                raise ConvoyError(clash)
+            warnings = self._make_way(journal, name, out)
+            if held and not held.revoked:
+                warnings.append(
+                    f"{name} is already enrolled. Whoever joins with this invitation replaces its "
+                    f"key, and the present {name} is shut out at that moment. If you meant a new "
+                    f"member, delete {out} and invite another name."
+                )
             # Only a name's latest invitation is good.
             for old_key, old in _invitations_of(journal, name).items():
                 if old.used_by is None:
                     journal.remove(INVITATIONS, old_key)
+                    warnings.append(f"This replaces the earlier, unused invitation of {name}.")
             journal.put(INVITATIONS, Invited(name, role), certificates.read(certificate).key)
             journal.audit(operator_name(), "invited", f"{name} as {role}")
-            write_private(out, msgspec.json.format(msgspec.json.encode(invitation)) + b"\n")
+            # In ASCII, which every mail program leaves as it is.
+            text = json.dumps(msgspec.to_builtins(invitation), indent=2)
+            write_private(out, f"{text}\n".encode())
+        return warnings
+
+    def _make_way(self, journal: Journal, name: str, out: Path) -> list[str]:
+        """See that writing to `out` loses nothing, and say what was done to that end.
+
+        Scripts write one invitation after another to the same file, so one that somebody may still
+        need is moved aside and not refused.
+        """
+        if not out.exists() or (out.is_file() and out.stat().st_size == 0):
+            return []
+        try:
+            content = out.read_bytes() if out.is_file() else b""
+            old = msgspec.json.decode(content, type=InvitationFile)
+            subject = certificates.read(old.certificate.encode())
+        except certificates.MALFORMED:
+            raise ConvoyError(
+                f"{out} already exists and is no invitation, so it was not overwritten. Give "
+                "another --out."
+            ) from None
+        if old.root.encode() == self.authority.certificate:
+            invited = journal.get(INVITATIONS, subject.key)
+            if invited is None or invited.used_by or invited.name == name:
+                return []
+        aside = out.with_name(f"{out.name}.{subject.key[:8]}")
+        out.replace(aside)
+        return [f"{out} already held an invitation for {subject.name}, which is kept as {aside}."]
+
+
+def _roles(members: dict[str, Membership]) -> dict[str, str]:
+    return {name: each.role for name, each in members.items() if not each.revoked}
+
+
+def _clash(name: str, role: str, roles: dict[str, str]) -> str | None:
+    """Why a new site's name is too like another site's, or a new user's like another user's."""
+    peers = (other for other, its in roles.items() if (its == "envoy") == (role == "envoy"))
+    if name in roles or not (other := lookalike(name, peers)):
+        return None
+    return (
+        f"The name {name!r} differs only in case from {other!r}, which is taken. Write {other!r} "
+        "if that is who you mean. Else choose another name, or have the Director's operator run: "
+        f"convoy director revoke DIR {shlex.quote(other)}"
+    )
 
 
 def revoke(folder: Path, name: str) -> None:
@@ -251,7 +313,9 @@ class Register:
                 roles = ("user",)
             if roles[0] == "invited":
                 raise PermissionError("This Director issues no certificates.")
-            self._add(check_name(name), roles[0], None)
+            if clash := _clash(check_name(name), roles[0], _roles(self._members)):
+                raise PermissionError(clash)
+            self._add(name, roles[0], None)
         return Caller(name, self._members[name].role, subject, version)
 
     def _add(self, name: str, role: str, key: str | None) -> None:
