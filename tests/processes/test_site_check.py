@@ -16,7 +16,15 @@ from convoyfl.check import site
 from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.transport.identity import Identity
 
-CHECKS = ["name lookup", "connection", "certificates", "clock", "disk", "private attributes"]
+CHECKS = [
+    "name lookup",
+    "connection",
+    "certificates",
+    "clock",
+    "disk",
+    "worker",
+    "private attributes",
+]
 
 
 def check(folder, *words, status):
@@ -46,7 +54,7 @@ def test_a_closed_port_is_named_and_the_local_checks_still_run(federation, tmp_p
     with ExitStack() as stack:
         config = write(tmp_path / "e.yaml", f"settings: {{director_port: {hold_port(stack)}}}")
         verdicts, texts = check(federation.envoys["a"].folder, "-c", config, status=1)
-    assert verdicts == ["ok", "failed", "skipped", "skipped", "ok", "warning"]
+    assert verdicts == ["ok", "failed", "skipped", "skipped", "ok", "ok", "warning"]
     assert "whether the Director is running" in texts["connection"]
     assert "None are configured" in texts["private attributes"]
 
@@ -90,6 +98,29 @@ def test_a_disk_is_judged_by_its_room(tmp_path, monkeypatch, free, verdict):
 
 def test_a_folder_that_cannot_be_written_fails(tmp_path):
     assert "cannot be written" in site.check_disk(write(tmp_path / "file", "")).text
+
+
+@pytest.mark.parametrize(
+    ("start_up", "words"),
+    [
+        ("sys.modules['msgspec'] = None", "import of msgspec halted"),
+        ("os.kill(os.getpid(), 4)", "SIGILL"),
+        ("sys.modules['convoyfl.worker.collaborator'] = None", "ModuleNotFoundError"),
+    ],
+)
+def test_a_worker_that_cannot_start_fails_with_its_cause(tmp_path, monkeypatch, start_up, words):
+    write(tmp_path / "path" / "sitecustomize.py", f"import os, sys; {start_up}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "path"), prepend=os.pathsep)
+    found = site.check_worker(tmp_path, "a")
+    assert found.verdict == "failed" and words in found.detail
+    assert os.listdir(tmp_path) == ["path"]
+
+
+def test_a_worker_that_hangs_or_has_no_folder_fails(tmp_path, monkeypatch):
+    file = write(tmp_path / "sitecustomize.py", "import time; time.sleep(600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert "not ready" in site.check_worker(tmp_path, "a", timeout=0.1).detail
+    assert f"may write in {file}" in site.check_worker(file, "a").text
 
 
 @pytest.mark.parametrize(

@@ -19,18 +19,23 @@ from typing import Literal
 
 from msgspec import Struct
 
+from convoyfl.check.worker import try_worker
 from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.codec.guard import Guard, UnknownType
 from convoyfl.errors import ConvoyError
-from convoyfl.linux import processes
+from convoyfl.linux import processes, require_linux
 from convoyfl.protocol.jobs import PrivateSource
 from convoyfl.protocol.messages import Empty, TypeRule, encode
 from convoyfl.text import bounded, duration, listing, size
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.connection import connect
+from convoyfl.transport.dialling import ProxyFault, open_socket
 from convoyfl.transport.identity import Identity, split_address
+from convoyfl.transport.proxy import Proxy, proxy_for
 
 _PATIENCE = 10.0
+_PROXY_ADVICE = "If this network has a proxy, name it in the setting `proxy` or in HTTPS_PROXY"
+_WORKER_PATIENCE = 120.0  # a first start from a network drive is slow
 _CLOCK_OFF = 60.0  # from here on, logs are hard to match
 _LITTLE_ROOM = 1e9  # bytes: with less, the check warns
 _NO_ROOM = 32e6  # with less, it fails
@@ -61,6 +66,7 @@ def check_site(
             break
     yield from (Finding(name, "skipped", "It needs the check above.") for name in unchecked)
     yield check_disk(folder)
+    yield check_worker(folder, identity.name)
     if rule:
         yield check_type_names(rule)
     yield check_private_attributes(identity.name, private, timeout)
@@ -68,16 +74,13 @@ def check_site(
 
 def _way_to_the_director(identity: Identity) -> Iterator[Finding]:
     """Each check needs those before it to have passed."""
-    host, port = split_address(identity.address)
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (socket.gaierror, UnicodeError) as error:
-        cure = "Check this machine's DNS, and director_host if it is set"
-        yield Finding("name lookup", "failed", f"{host} was not found ({error}). {cure}.")
+        proxy = proxy_for(identity)
+    except ConvoyError as error:
+        yield Finding("name lookup", "failed", str(error))
         return
-    addresses = listing(dict.fromkeys(address[0] for *_, address in found))
-    yield Finding("name lookup", "ok", f"{host} is {addresses}.")
-    yield _connection(host, port)
+    yield _name_lookup(identity.address, proxy)
+    yield _connection(identity.address, proxy)
     try:
         offset = asyncio.run(_clock_offset(identity))
     except (ConvoyError, PermissionError) as error:
@@ -93,16 +96,38 @@ def _way_to_the_director(identity: Identity) -> Iterator[Finding]:
     yield check_clock(offset)
 
 
-def _connection(host: str, port: int) -> Finding:
+def _name_lookup(address: str, proxy: Proxy | None) -> Finding:
+    """Behind a proxy only its name is needed here, and the Director's may well be unknown."""
+    director, _ = split_address(address)
+    host = proxy.host if proxy else director
     try:
-        socket.create_connection((host, port), _PATIENCE).close()
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        if proxy:
+            cure = f"Check this machine's DNS, and the name of {proxy}"
+        else:
+            cure = f"Check this machine's DNS, and director_host if it is set. {_PROXY_ADVICE}"
+        return Finding("name lookup", "failed", f"{host} was not found ({error}). {cure}.")
+    addresses = listing(dict.fromkeys(each[0] for *_, each in found))
+    if proxy:
+        return Finding("name lookup", "ok", f"The proxy is {addresses}, and looks up {director}.")
+    return Finding("name lookup", "ok", f"{host} is {addresses}.")
+
+
+def _connection(address: str, proxy: Proxy | None) -> Finding:
+    host, port = split_address(address)
+    try:
+        open_socket(address, proxy, _PATIENCE).close()
+    except ProxyFault as fault:
+        return Finding("connection", "failed", f"There is no way through {proxy}: {fault}.")
     except ConnectionRefusedError:
         cure = "Ask whether the Director is running, and on that port"
         return Finding("connection", "failed", f"Port {port} refuses connections. {cure}.")
     except OSError as error:
-        cure = f"Have the firewall let TCP out to {host}, port {port}"
+        cure = f"Have the firewall let TCP out to {host}, port {port}. {_PROXY_ADVICE}"
         return Finding("connection", "failed", f"Port {port} does not answer ({error}). {cure}.")
-    return Finding("connection", "ok", f"Port {port} takes connections.")
+    way = f" through {proxy}" if proxy else ""
+    return Finding("connection", "ok", f"Port {port} takes connections{way}.")
 
 
 async def _clock_offset(identity: Identity) -> float:
@@ -138,6 +163,30 @@ def check_disk(folder: Path) -> Finding:
         return Finding("disk", "ok", f"{size(free)} are free.")
     text = f"Only {size(free)} are free in {folder}. Make room for a few copies of the model."
     return Finding("disk", "failed" if free < _NO_ROOM else "warning", text)
+
+
+def check_worker(folder: Path, site: str, timeout: float = _WORKER_PATIENCE) -> Finding:
+    """Whether a run's worker can start here, and load a flow."""
+    started = time.monotonic()
+    try:
+        require_linux("A worker")
+        failure = asyncio.run(try_worker(folder, site, timeout))
+    except ConvoyError as error:
+        return Finding("worker", "failed", str(error))
+    except OSError as error:
+        cure = (
+            f"See that this user may write in {folder} and {tempfile.gettempdir()}, and is not at "
+            "its limit of processes or open files"
+        )
+        return Finding("worker", "failed", f"It could not be started: {error}. {cure}.")
+    if failure is None:
+        took = duration(time.monotonic() - started)
+        return Finding("worker", "ok", f"One started in {took}, with {sys.executable}.")
+    cure = (
+        f"Mend what is named below. A worker runs {sys.executable} in an empty folder, so convoyfl "
+        "must be installed for that Python, and PYTHONPATH may hold only absolute paths"
+    )
+    return Finding("worker", "failed", f"It fails, and so would every run. {cure}.", failure)
 
 
 def check_type_names(rule: TypeRule) -> Finding:

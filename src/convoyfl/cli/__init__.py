@@ -19,6 +19,7 @@ import importlib
 import io
 import os
 import sys
+from argparse import Namespace
 
 from convoyfl.cli.parser import build_parser
 
@@ -34,6 +35,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     module, _, function = options.handler.partition(":")
     try:
+        _check_machine(options)
         getattr(importlib.import_module(f"convoyfl.{module}"), function)(options)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -45,3 +47,15 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _check_machine(options: Namespace) -> None:
+    """Comes before the command's module is imported, as that may fail where no node can run."""
+    if not options.is_for_nodes:
+        from convoyfl.protocol.names import check_variables
+
+        check_variables(os.environ)  # a node checks them with its settings
+    elif sys.platform != "linux":
+        from convoyfl.linux import require_linux
+
+        require_linux(f"`{options.parser.prog}`")

@@ -1,6 +1,7 @@
 """Finds what a node is to work with, among its flags, its YAML file and its folder."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from convoyfl.cli.log import start_logging
@@ -55,4 +56,8 @@ def site_identity(folder: Path, settings: EnvoySettings) -> Identity:
         )
     host, port = split_address(identity.address)
     identity.address = join_address(settings.director_host or host, settings.director_port or port)
-    return identity
+    return with_proxy(identity, settings)
+
+
+def with_proxy(identity: Identity, settings: EnvoySettings) -> Identity:
+    return replace(identity, proxy=settings.proxy, proxy_password_file=settings.proxy_password_file)

@@ -16,13 +16,19 @@ _USED_INVITATION = "invitation.sha256"
 
 
 def join(options: Namespace) -> None:
-    may_stay = options.if_new and (options.dir / CARD).exists()
+    had_joined = (options.dir / CARD).exists()
+    may_stay = options.if_new and had_joined
     used = options.dir / _USED_INVITATION
     if may_stay and not _is_new(options.file, used):
         print(f"{options.dir} has already joined.")
         return
+    proxy, password_file = _proxy_settings(options)
     try:
-        card = asyncio.run(enrolment.join(options.file, options.dir))
+        card = asyncio.run(
+            enrolment.join(
+                options.file, options.dir, proxy=proxy, proxy_password_file=password_file
+            )
+        )
     except (PermissionError, Unreachable) as error:
         if not may_stay:
             raise
@@ -30,10 +36,23 @@ def join(options: Namespace) -> None:
         print(printable(f"{options.dir} keeps the identity that it has. {error}"))
         return
     write_private(used, _fingerprint(options.file) or b"")
+    if had_joined:
+        print(f"The new key replaces the one that {options.dir} had, and every copy of that.")
     if card.role == "envoy":
         print(f"Joined as the site {card.name}. Start it: convoy envoy start {options.dir}")
     else:
         print(f'Joined as {card.name}. Use it: FederatedRuntime(identity="{options.dir}")')
+
+
+def _proxy_settings(options: Namespace) -> tuple[str | None, str | None]:
+    """`proxy` and `proxy_password_file`, if the site has its settings already."""
+    path = options.config or options.dir / "envoy.yaml"
+    if not (options.config or path.exists()):
+        return None, None
+    from convoyfl.node.settings import ConfigFile, EnvoySettings  # only a site gets here
+
+    settings = ConfigFile(path).settings(EnvoySettings)
+    return settings.proxy, settings.proxy_password_file
 
 
 def _is_new(invitation: Path, used: Path) -> bool:

@@ -10,11 +10,12 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from convoyfl.cli.config import own_credentials, read_config, site_identity
+from convoyfl.cli.config import own_credentials, read_config, site_identity, with_proxy
 from convoyfl.cli.parser import usage_error
 from convoyfl.cli.serving import run_node
 from convoyfl.disk.files import make_private
 from convoyfl.errors import AGGREGATOR, ConvoyError
+from convoyfl.linux import require_linux
 from convoyfl.node.settings import DirectorSettings, EnvoySettings
 from convoyfl.protocol.names import check_name
 from convoyfl.transport.identity import (
@@ -25,6 +26,7 @@ from convoyfl.transport.identity import (
     require_loopback,
     split_address,
 )
+from convoyfl.transport.proxy import proxy_for
 
 _STATE_WITHOUT_DIR = ".convoy"
 _PORT_WITHOUT_DIR = 50051
@@ -34,6 +36,7 @@ def start_director(options: Namespace) -> None:
     from convoyfl.director.members import Home
     from convoyfl.director.server import DirectorPlan, serve
 
+    require_linux("The Director")
     config = read_config(options, "director.yaml", "director.yaml")
     settings = config.settings(DirectorSettings)
     credentials = own_credentials(options, config)
@@ -61,6 +64,7 @@ def start_envoy(options: Namespace) -> None:
     from convoyfl.envoy.plan import EnvoyPlan
     from convoyfl.envoy.server import serve
 
+    require_linux("An Envoy")
     config = read_config(options, "envoy.yaml", "envoy_config.yaml")
     settings = config.settings(EnvoySettings)
     credentials = own_credentials(options, config)
@@ -76,7 +80,9 @@ def start_envoy(options: Namespace) -> None:
             raise ConvoyError("The Envoy's settings need director_host and director_port.")
         address = join_address(settings.director_host, settings.director_port)
         identity = Identity(address, check_name(options.envoy_name), credentials)
+        identity = with_proxy(identity, settings)
         work_root = Path.cwd()
         folder = make_private(work_root / _STATE_WITHOUT_DIR / "envoys" / identity.name)
+    proxy_for(identity)  # a mistake in it stops the start, and is not tried again for ever
     plan = EnvoyPlan(folder, work_root, identity, settings, config.private_source(identity.name))
     run_node(partial(serve, plan), options.parent_fd)

@@ -14,12 +14,14 @@ from convoyfl.node import crashpoints
 from convoyfl.protocol.messages import Heartbeat, Orders, Output, TaskResult, heartbeat_period
 from convoyfl.transport import calls, transfer
 from convoyfl.transport.connection import Backoff, Connection, Stream, connect
+from convoyfl.transport.diagnosis import LoginRefused
 from convoyfl.transport.identity import Identity
 
 log = logging.getLogger("convoyfl")
 
 _RENEWAL_CHECK = 6 * 3600.0  # seconds between looks at the certificate's expiry
 _OUTPUT_BACKLOG = 1000  # messages that may wait for the link before output is dropped
+_LOGIN_PAUSE = 60.0  # at most, after a proxy has refused our password
 # Before it answers a new connection, the Director may wait almost this long to hear whether an
 # earlier Envoy of the same name is still alive.
 _ADMISSION_SECONDS = 4
@@ -78,6 +80,8 @@ class Link:
     async def hold(self) -> None:
         """Stay connected for ever. Raises only if the Director will not have this Envoy."""
         backoff = self.new_backoff()
+        # Wrong passwords in quick succession would have the proxy's operator lock the account.
+        after_refusal = Backoff(lambda: _LOGIN_PAUSE, first=_LOGIN_PAUSE / 32)
         last_problem = ""  # so that a long outage is logged once
         while True:
             try:
@@ -91,6 +95,8 @@ class Link:
                 if str(error) != last_problem:
                     log.warning(f"{error} Trying again.")
                 last_problem = str(error)
+                if isinstance(error, LoginRefused):
+                    await after_refusal.pause()
             self.connected.clear()
             await backoff.pause()
 

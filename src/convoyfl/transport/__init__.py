@@ -1,4 +1,14 @@
-"""How nodes reach the Director: certificates, gRPC calls and transfers."""
+"""How sites and users reach the Director.
+
+| module                      | job                                                     |
+| --------------------------- | ------------------------------------------------------- |
+| `identity`, `certificates`  | who a member is, and the authority that says so         |
+| `invitation`, `enrolment`   | reading an invitation, and turning it into an identity  |
+| `proxy`, `dialling`         | choosing the way to the Director, and taking it         |
+| `calls`, `connection`       | the Director's calls, and making them                   |
+| `transfer`                  | blob files in chunks                                    |
+| `diagnosis`, `listening`    | saying why a port cannot be reached, or cannot be opened |
+"""
 
 import os
 

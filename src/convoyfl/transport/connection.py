@@ -21,7 +21,9 @@ from convoyfl.text import duration, printable
 from convoyfl.transport import calls, certificates
 from convoyfl.transport.calls import Call
 from convoyfl.transport.diagnosis import diagnose, unreachable
+from convoyfl.transport.dialling import open_channel
 from convoyfl.transport.identity import CERTIFICATE, Credentials, Identity
+from convoyfl.transport.proxy import Proxy, proxy_for
 from convoyfl.version import PROTOCOL, __version__
 
 T = TypeVar("T")
@@ -33,9 +35,9 @@ _ON_ITS_WAY = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTIN
 class Backoff:
     """Pauses that double up to a cap, with jitter so that sites do not return all at once."""
 
-    def __init__(self, cap: Callable[[], float]) -> None:
+    def __init__(self, cap: Callable[[], float], first: float = 0.1) -> None:
         self._cap = cap
-        self._next = 0.05
+        self._next = first / 2
 
     async def pause(self) -> None:
         self._next = min(self._next * 2, self._cap())
@@ -109,8 +111,9 @@ class Stream:
 class Connection:
     """Carries any number of calls at once. Get one from `connect`."""
 
-    def __init__(self, identity: Identity, channel: aio.Channel) -> None:
+    def __init__(self, identity: Identity, proxy: Proxy | None, channel: aio.Channel) -> None:
         self.identity = identity
+        self._proxy = proxy
         self._channel = channel
         self._metadata = (
             ("convoy-protocol", str(PROTOCOL)),
@@ -134,7 +137,7 @@ class Connection:
             return await stream.receive(timeout)
 
     def unreachable(self, cause: str) -> Unreachable:
-        return unreachable(self.identity, cause)
+        return unreachable(self.identity, self._proxy, cause)
 
     async def renew_certificate(self) -> None:
         """Get a fresh certificate once half of this one's life has passed."""
@@ -157,13 +160,10 @@ class Connection:
 @asynccontextmanager
 async def connect(identity: Identity, timeout: float) -> AsyncIterator[Connection]:
     """A new connection. Raises `Unreachable`, naming the cause, rather than trying again."""
-    if own := identity.credentials:
-        secrets = grpc.ssl_channel_credentials(own.root, own.key, own.certificate)
-        channel = aio.secure_channel(identity.address, secrets, calls.CLIENT_OPTIONS)
-    else:
-        channel = aio.insecure_channel(identity.address, calls.CLIENT_OPTIONS)
+    proxy = proxy_for(identity)
+    channel = open_channel(identity, proxy)
     try:
-        connection = Connection(identity, channel)
+        connection = Connection(identity, proxy, channel)
         try:
             async with asyncio.timeout(timeout):
                 while (state := channel.get_state(try_to_connect=True)) in _ON_ITS_WAY:
@@ -171,7 +171,9 @@ async def connect(identity: Identity, timeout: float) -> AsyncIterator[Connectio
         except TimeoutError:
             raise connection.unreachable("it does not answer") from None
         if state is not grpc.ChannelConnectivity.READY:
-            raise await asyncio.to_thread(diagnose, identity, min(timeout, 1))
+            # A proxy may take seconds to answer, as it looks up names and checks passwords.
+            patience = min(timeout, 5 if proxy else 1)
+            raise await asyncio.to_thread(diagnose, identity, proxy, patience)
         yield connection
     finally:
         await channel.close()

@@ -5,11 +5,14 @@ import ssl
 import tempfile
 from contextlib import suppress
 from datetime import UTC, datetime
+from http import HTTPStatus
 from pathlib import Path
 
 from convoyfl.errors import Unreachable
 from convoyfl.transport import certificates
+from convoyfl.transport.dialling import ProxyFault, open_socket
 from convoyfl.transport.identity import Credentials, Identity, split_address
+from convoyfl.transport.proxy import Proxy
 
 # OpenSSL's reasons for refusing a certificate.
 _NOT_YET_VALID = 9
@@ -18,18 +21,34 @@ _WRONG_HOST = 62
 _WRONG_ADDRESS = 64
 
 
-def diagnose(identity: Identity, timeout: float) -> Unreachable:
+class LoginRefused(Unreachable):
+    """The proxy does not take our user name and password."""
+
+
+def diagnose(identity: Identity, proxy: Proxy | None, timeout: float) -> Unreachable:
     """Try the connection once more, step by step. Blocks for up to a few times `timeout`."""
-    return unreachable(identity, *_cause(identity, timeout))
+    try:
+        return unreachable(identity, proxy, *_cause(identity, proxy, timeout))
+    except ProxyFault as fault:
+        if fault.status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+            return LoginRefused(_sentence(identity, proxy, str(fault)), lasting=True)
+        return unreachable(identity, proxy, str(fault), fault.status == HTTPStatus.FORBIDDEN)
 
 
-def unreachable(identity: Identity, cause: str, lasting: bool = False) -> Unreachable:
-    return Unreachable(f"The Director at {identity.address} cannot be reached: {cause}.", lasting)
+def unreachable(
+    identity: Identity, proxy: Proxy | None, cause: str, lasting: bool = False
+) -> Unreachable:
+    return Unreachable(_sentence(identity, proxy, cause), lasting)
 
 
-def _cause(identity: Identity, timeout: float) -> tuple[str, bool]:
+def _sentence(identity: Identity, proxy: Proxy | None, cause: str) -> str:
+    way = f" through {proxy}" if proxy else ""
+    return f"The Director at {identity.address} cannot be reached{way}: {cause}."
+
+
+def _cause(identity: Identity, proxy: Proxy | None, timeout: float) -> tuple[str, bool]:
     """The cause, and whether it is lasting, so that trying again is unlikely to help."""
-    host, port = split_address(identity.address)
+    host, _ = split_address(identity.address)
     credentials = identity.credentials
     if credentials:
         expiry = certificates.read(credentials.certificate).expires
@@ -37,9 +56,9 @@ def _cause(identity: Identity, timeout: float) -> tuple[str, bool]:
             cure = "Ask the Director's operator for a new invitation"
             return f"our own certificate expired on {expiry:%Y-%m-%d %H:%M} UTC. {cure}", True
     try:
-        with socket.create_connection((host, port), timeout) as connection:
+        with open_socket(identity.address, proxy, timeout) as connection:
             if credentials:
-                return _handshake(connection, host, credentials)
+                return _handshake(connection, host, credentials, proxy)
         return "the connection broke. If the Director uses TLS, give certificates", False
     except socket.gaierror:
         return f"the host name {host} was not found", False
@@ -51,7 +70,9 @@ def _cause(identity: Identity, timeout: float) -> tuple[str, bool]:
         return f"the connection broke ({error.strerror or type(error).__name__})", False
 
 
-def _handshake(connection: socket.socket, host: str, credentials: Credentials) -> tuple[str, bool]:
+def _handshake(
+    connection: socket.socket, host: str, credentials: Credentials, proxy: Proxy | None
+) -> tuple[str, bool]:
     """As `_cause`, for a port that takes connections."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=credentials.root.decode("ascii", "ignore"))
@@ -76,7 +97,10 @@ def _handshake(connection: socket.socket, host: str, credentials: Credentials) -
             return "its certificate has expired, or this machine's clock is wrong", True
         if error.verify_code == _NOT_YET_VALID:
             return "its certificate is not valid yet. Check this machine's clock", True
-        return "wrong CA, as its certificate was not signed by the authority that we trust", True
+        cause = "wrong CA, as its certificate was not signed by the authority that we trust"
+        if proxy:
+            cause += f". If the proxy inspects TLS, ask its operator to exempt {host}"
+        return cause, True
     except ssl.SSLError as error:
         if "UNKNOWN_CA" in (error.reason or "") or "CERTIFICATE" in (error.reason or ""):
             return "it refused our certificate, which has expired or is from the wrong CA", True

@@ -1,7 +1,7 @@
 """Who a site or user is, and where its Director listens."""
 
 import ipaddress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -72,6 +72,9 @@ class Identity:
     credentials: Credentials | None  # None for plaintext
     folder: Path | None = None  # where a renewed certificate goes, if our own authority issued it
     role: str = ""
+    # A site's settings of these names. The first may hold a password.
+    proxy: str | None = field(default=None, repr=False)
+    proxy_password_file: str | None = None
 
     def __post_init__(self) -> None:
         host, _ = split_address(self.address)
