@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 NETWORK_TOOLS := iproute2 nftables vde-switch vde-wirefilter
 CONDA_TOOLS := kubernetes-helm=4.2 kubernetes-server=1.34 etcd=3.4 prometheus=2.34
+NEWEST := .python-newest
 
-.PHONY: test test-quick test-libraries lint tools demo bench chaos simulate format
+.PHONY: test test-quick test-libraries lint tools newest-python demo bench chaos simulate format
 
-test: lint tools
+test: lint tools newest-python
 	$(BIN)/pytest -n 2 $(ARGS)
 
 # The tests that start no federation, for while you work.
@@ -31,6 +32,16 @@ tools:
 	-@[ -e .tools/installed ] || ! command -v micromamba >/dev/null || \
 		{ rm -rf .tools && micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" \
 		--channel conda-forge $(CONDA_TOOLS) && touch .tools/installed; }
+
+# conda-forge's newest Python, with the newest of our dependencies, as a new user gets them. It is
+# made anew each month. Where it cannot be had, its tests skip and say so.
+newest-python:
+	-@[ -n "$$(find $(NEWEST)/installed -newer pyproject.toml -mtime -30 2>/dev/null)" ] || \
+		! command -v micromamba >/dev/null || \
+		{ rm -rf $(NEWEST) && micromamba create --quiet --yes --prefix "$(CURDIR)/$(NEWEST)" \
+		--channel conda-forge python pip && \
+		$(NEWEST)/bin/python -m pip install --quiet --only-binary :all: --editable ".[demo]" && \
+		touch $(NEWEST)/installed; }
 
 format: .venv/installed
 	$(BIN)/ruff format .

@@ -11,6 +11,7 @@ import select
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +19,8 @@ import convoyfl
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.disk.blobs import BlobFolder
 from convoyfl.disk.files import write_private
-from convoyfl.linux import files, page_cache, processes
+from convoyfl.errors import ConvoyError
+from convoyfl.linux import files, page_cache, processes, require_linux
 from convoyfl.transport.transfer import read_chunks, receive_files
 
 PACKAGE = Path(convoyfl.__file__).parent
@@ -105,6 +107,20 @@ def test_cached_bytes_are_recognised_with_nothing_from_pythons_build(tmp_path, p
         is_cached = page_cache.is_cached(file.fileno(), 50_000, 50_000)
     assert is_cached or ctypes.get_errno() == errno.EOPNOTSUPP  # as some file systems answer
     assert not page_cache.is_cached(-1, 0, 1)
+
+
+def test_a_kernel_without_pidfd_open_is_refused(monkeypatch):
+    require_linux("An Envoy")
+    monkeypatch.setattr(processes, "_SYS_PIDFD_OPEN", 100_000)  # a call that this one lacks too
+    with pytest.raises(ConvoyError, match=r"An Envoy needs Linux 5\.3 or later.*Upgrade"):
+        require_linux("An Envoy")
+
+
+def test_a_c_library_without_memfd_create_is_refused(monkeypatch):
+    old = SimpleNamespace(syscall=ctypes.CDLL(None).syscall)
+    monkeypatch.setattr("convoyfl.linux.libc.library", lambda: old)
+    with pytest.raises(ConvoyError, match=r"An Envoy needs glibc 2\.27"):
+        require_linux("An Envoy")
 
 
 @pytest.fixture

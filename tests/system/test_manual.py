@@ -7,7 +7,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from support import ROOT, blocks, convoy, python, write
+import pytest
+from support import ROOT, blocks, write
 from support.services import hold_port
 
 
@@ -18,7 +19,27 @@ def save_readme_flow(folder):
     return write(folder / name[0], text)
 
 
-def test_the_readmes_flow_runs(tmp_path):
+@pytest.fixture(params=["the tests' own", "conda-forge's newest"])
+def python(request, tmp_path):
+    """Runs that Python with these arguments, and gives all that it printed."""
+    program = sys.executable
+    if request.param == "conda-forge's newest":
+        program = ROOT / ".python-newest/bin/python"
+        if not (ROOT / ".python-newest/installed").exists():
+            pytest.skip("needs the Python that `make newest-python` installs with micromamba")
+
+    def run(*words):
+        env = os.environ | {"PYTHONPATH": str(ROOT / "src")}
+        done = subprocess.run(
+            [program, *words], capture_output=True, text=True, timeout=120, cwd=tmp_path, env=env
+        )
+        assert done.returncode == 0 and "Warning" not in done.stderr, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def test_the_readmes_flow_runs(python, tmp_path):
     assert "mean: [3.]" in python(save_readme_flow(tmp_path))
 
 
@@ -42,8 +63,8 @@ def test_the_deployment_guide_leads_to_a_finished_run(tmp_path):
     assert "mean: [49.5]" in seen and re.search(r"Average +alice +completed", seen)
 
 
-def test_the_demo_trains_through_a_failing_site_and_a_killed_director(tmp_path):
-    seen = convoy("demo", cwd=tmp_path)
+def test_the_demo_trains_through_a_failing_site_and_a_killed_director(python):
+    seen = python("-m", "convoyfl", "demo")
     assert "south missed round 3" in seen and "The Director restarted, and the run goes on" in seen
     assert float(re.search(r"held-out records: ([\d.]+)", seen)[1]) > 0.9
 
