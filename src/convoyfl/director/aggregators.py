@@ -1,6 +1,7 @@
 """The runs' Aggregators: a worker process for each run, started when it is first given a job."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 from convoyfl.core.director.state import RunState
@@ -45,6 +46,8 @@ class Aggregators:
         self._turns: dict[str, Turns] = {}  # until the run's last turn has ended
         self._supervising: dict[str, asyncio.Future[None]] = {}  # until dismissed
         self._workers: dict[str, Worker] = {}  # from their start until dismissed
+        # The latest runs, with their generation, whose owners have heard of this node's packages.
+        self._told: deque[tuple[str, int]] = deque(maxlen=1000)
 
     @property
     def is_busy(self) -> bool:
@@ -101,8 +104,10 @@ class Aggregators:
             self._settings.install_requirements,
             files.root / "environments",
         )
-        for notice in found.notices:
-            self._on_text(state, Notice, notice)
+        if (state.id, state.generation) not in self._told:  # a run may have many workers
+            self._told.append((state.id, state.generation))
+            for notice in found.notices:
+                self._on_text(state, Notice, notice)
         if found.problem and found.cannot_import:
             return Failed("exception", None, found.problem)
         setup = Setup(state.id, None, experiment, str(blobs.path), self._private, state.own)
@@ -116,7 +121,7 @@ class Aggregators:
             on_start=started,
             on_output=lambda text: self._on_text(state, Printed, text),
             on_notice=lambda text: self._on_text(state, Notice, bounded(text)),
-            on_reply=lambda reply: self._replied(state, reply),
+            on_reply=lambda reply: self._replied(state, found.explained(reply)),
         )
         return await supervise(setup, paths, blobs, self._journal, listener)
 

@@ -30,7 +30,7 @@ class Reviewer:
         decided: Callable[[Consent], None],
     ) -> None:
         self.experiment: Experiment | None = None
-        self.python = ""  # the interpreter that has the experiment's packages
+        self.python = environment.Environment()  # the one that has the experiment's packages
         self._plan = plan
         self._journal = journal
         self._link = link
@@ -82,7 +82,7 @@ class Reviewer:
             plan.folder / "environments",
             lambda: self._decided(Consent(assignment, "deciding", "installing packages")),
         )
-        self.python = found.python
+        self.python = found
         for notice in found.notices:
             self._link.send(Output(assignment.run, "notice", notice))
         return Consent(assignment, "willing", found.problem)

@@ -9,6 +9,7 @@ from convoyfl.envoy.files import SiteFiles
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.link import Link
 from convoyfl.envoy.plan import EnvoyPlan
+from convoyfl.node.supervisor.environment import Environment
 from convoyfl.node.supervisor.loop import Listener, supervise
 from convoyfl.node.supervisor.process import Worker, WorkerPaths, supervision_failure
 from convoyfl.node.supervisor.turns import Turns
@@ -43,8 +44,8 @@ class Supervision:
         self._worker: Worker | None = None  # from when its process has started
         self._last_setup: Setup | None = None  # also of a worker that has ended
 
-    def start(self, setup: Setup, python: str) -> None:
-        self._supervisor = self._turns.add(partial(self._supervise, setup, python))
+    def start(self, setup: Setup, environment: Environment) -> None:
+        self._supervisor = self._turns.add(partial(self._supervise, setup, environment))
 
     def send(self, work: Work) -> None:
         assert self._worker
@@ -70,14 +71,16 @@ class Supervision:
         self._last_setup = None
         return True
 
-    async def _supervise(self, setup: Setup, python: str) -> None:
+    async def _supervise(self, setup: Setup, environment: Environment) -> None:
         run = setup.run
-        paths = WorkerPaths(self._plan.folder / "workers", self._files.work(run), python)
+        paths = WorkerPaths(
+            self._plan.folder / "workers", self._files.work(run), environment.python
+        )
         listener = Listener(
             on_start=self._started,
             on_output=partial(self._printed, run),
             on_notice=lambda text: self._link.send(Output(run, "notice", text)),
-            on_reply=partial(self._replied, run),
+            on_reply=lambda reply: self._replied(run, environment.explained(reply)),
         )
         self._last_setup = setup
         try:

@@ -4,24 +4,18 @@ import asyncio
 import hashlib
 import importlib
 import importlib.util
-import shutil
-import site
 import sys
-import sysconfig
-import venv
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from convoyfl.linux import processes
-from convoyfl.linux.files import try_lock
+from msgspec.structs import replace
+
+from convoyfl.node.supervisor import versions
+from convoyfl.node.supervisor.installation import Installation, NotInstalled
+from convoyfl.protocol.jobs import Failed, Reply
 from convoyfl.protocol.messages import Bundle
 from convoyfl.text import bounded, listing
-
-# In a virtual environment of ours.
-_PYTHON = "bin/python"
-_DONE = "requirements.txt"  # written last, so it shows that the environment is whole
 
 
 @dataclass
@@ -31,7 +25,25 @@ class Environment:
     python: str = sys.executable
     problem: str = ""  # what is missing
     cannot_import: bool = True  # False if that is only listed, and the flow may do without it
-    notices: list[str] = field(default_factory=list)
+    unmet: list[str] = field(default_factory=list)  # listed requirements with another version here
+    difference: str = ""  # imported packages of which the user has another version
+
+    @property
+    def notices(self) -> list[str]:
+        """What the run's owner should hear before the first round."""
+        return [*self.unmet, self.difference] if self.difference else self.unmet
+
+    def explained(self, reply: Reply) -> Reply:
+        """A worker's reply. If it is a failure, any `difference` is added as a possible cause."""
+        if not (self.difference and isinstance(reply, Failed)):
+            return reply
+
+        def noted(text: str) -> str:
+            # Indented, so that `Failure.summary` does not take it for the error itself.
+            return bounded(f"{text.rstrip()}\n  This may be the cause: {self.difference}")
+
+        full_text = reply.full_text and noted(reply.full_text)
+        return replace(reply, text=noted(reply.text), full_text=full_text)
 
 
 async def prepare(
@@ -47,24 +59,46 @@ async def prepare(
     """
     missing, outdated = await asyncio.to_thread(_survey, bundle)
     if may_install and (requirements := _to_install(bundle, missing, outdated)):
-        return await _install(requirements, node, _home(folder, requirements), on_install)
-    notices = [
+        installation = _installation(folder, requirements)
+        try:
+            if not installation.is_built():
+                on_install()
+                await installation.build()
+        except NotInstalled as cure:
+            wanted = bounded(listing(requirements), 1000)
+            return Environment(
+                problem=f"ModuleNotFoundError: {node} could not install {wanted}. {cure}"
+            )
+        found = Environment(str(installation.python))
+        import_path = installation.import_path()
+    else:
+        found = _as_it_is(bundle, node, missing, outdated)
+        import_path = sys.path
+    found.difference = await asyncio.to_thread(versions.difference, bundle, node, import_path)
+    return found
+
+
+def python_for(bundle: Bundle, folder: Path) -> str:
+    """The interpreter of the environment that `prepare` has built for this bundle, or else ours."""
+    installation = _installation(folder, _to_install(bundle, *_survey(bundle)))
+    return str(installation.python) if installation.is_built() else sys.executable
+
+
+def _as_it_is(
+    bundle: Bundle, node: str, missing: dict[str, str], outdated: dict[str, str]
+) -> Environment:
+    """The node's own Python, with what it lacks."""
+    unmet = [
         f"{node} has {has}, and the flow asks for {asks}." for asks, has in outdated.items() if has
     ]
     if not missing:
-        return Environment(notices=notices)
+        return Environment(unmet=unmet)
     problem = (
         f"ModuleNotFoundError: {node} lacks the package {listing(missing)}, which the flow needs. "
         "Its operator can install it, or set install_requirements: true."
     )
     cannot_import = any(package in bundle.needs for package in missing)
-    return Environment(sys.executable, problem, cannot_import, notices)
-
-
-def python_for(bundle: Bundle, folder: Path) -> str:
-    """The interpreter of the environment that `prepare` has built for this bundle, or else ours."""
-    home = _home(folder, _to_install(bundle, *_survey(bundle)))
-    return str(home / _PYTHON) if (home / _DONE).exists() else sys.executable
+    return Environment(sys.executable, problem, cannot_import, unmet)
 
 
 def _to_install(bundle: Bundle, missing: dict[str, str], outdated: dict[str, str]) -> list[str]:
@@ -75,9 +109,10 @@ def _to_install(bundle: Bundle, missing: dict[str, str], outdated: dict[str, str
     return list(dict.fromkeys([*bundle.requirements, *wanted]))
 
 
-def _home(folder: Path, requirements: list[str]) -> Path:
-    """Runs that need the same packages share one environment."""
-    return folder / hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
+def _installation(folder: Path, requirements: list[str]) -> Installation:
+    """Runs that need the same packages share one."""
+    name = hashlib.sha256("\n".join(requirements).encode()).hexdigest()[:16]
+    return Installation(folder / name, requirements)
 
 
 def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
@@ -124,70 +159,3 @@ def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
             if not requirement.specifier.contains(version, prereleases=True):
                 outdated[text] = f"{name} {version}"
     return missing, outdated
-
-
-async def _install(
-    requirements: list[str], node: str, home: Path, on_install: Callable[[], None]
-) -> Environment:
-    """A virtual environment that sees this node's packages but cannot change them."""
-    python = home / _PYTHON
-    done = home / _DONE
-    folder = home.parent
-    if done.exists():
-        return Environment(str(python))
-    on_install()
-    async with _turn_to_build(home) as lock:
-        if done.exists():
-            return Environment(str(python))
-        making = asyncio.create_task(
-            asyncio.to_thread(venv.create, home, clear=True, symlinks=True)
-        )
-        try:
-            await asyncio.shield(making)
-        finally:
-            await making  # a thread cannot be cancelled, and must not outlive the lock
-        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
-        lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
-        (packages / "node.pth").write_text("".join(lines))
-        succeeded, output = await _pip_install(python, requirements, lock)
-        if succeeded:
-            done.write_text("\n".join(requirements))
-            return Environment(str(python))
-        shutil.rmtree(home)
-    # pip's output can show the node's package index and its password, so it stays here.
-    (folder / "pip.log").write_bytes(output)
-    return Environment(
-        problem=f"ModuleNotFoundError: {node} could not install "
-        f"{bounded(listing(requirements), 1000)}. Its operator can read why in "
-        f"{folder.name}/pip.log."
-    )
-
-
-@asynccontextmanager
-async def _turn_to_build(home: Path) -> AsyncIterator[int]:
-    """Another run may be building the same one, or the pip of a node that was killed."""
-    home.parent.mkdir(exist_ok=True)
-    with home.with_suffix(".lock").open("a") as lock:
-        while not try_lock(lock.fileno()):  # a thread that blocked on it could not be cancelled
-            await asyncio.sleep(0.1)
-        yield lock.fileno()
-
-
-async def _pip_install(python: Path, requirements: list[str], lock: int) -> tuple[bool, bytes]:
-    """Whether pip succeeded, and its output. It holds the `lock` too, in case it outlives us."""
-    pip = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "pip", "--python", python, "install", "--no-input", "--"),
-        *requirements,
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        start_new_session=True,
-        pass_fds=[lock],
-    )
-    try:
-        output, _ = await pip.communicate()
-    except asyncio.CancelledError:
-        processes.kill_group(pip.pid)
-        await pip.wait()
-        raise
-    return pip.returncode == 0, output
