@@ -4,10 +4,10 @@ import io
 import signal
 import socket
 import sys
-import tempfile
 from collections.abc import Container, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from types import TracebackType
 from typing import Any, Self
 
 import cloudpickle
@@ -26,6 +26,7 @@ from convoyfl.node.settings import ConfigFile, EnvoySettings
 from convoyfl.protocol.names import check_name
 from convoyfl.testing.processes import EnvoyNode, Node
 from convoyfl.testing.relay import Relay
+from convoyfl.testing.remains import PARTICIPANT, temporary_folder
 from convoyfl.transport.enrolment import join
 from convoyfl.transport.identity import CARD, split_address
 from convoyfl.worker.sources import script_class
@@ -46,6 +47,7 @@ class Federation:
 
     Leaving the block stops every node, and they also end if this process dies. A node that does
     not start raises `ConvoyError`, with the end of its log. All traffic stays on loopback.
+    It needs Linux, as every node does.
 
     Args:
         collaborators: The sites, as `LocalRuntime` takes them, or just their names. They are
@@ -56,6 +58,7 @@ class Federation:
             message of a site's exception, which otherwise stays at the site.
         folder: Holds `director`, `envoys/NAME` and `users/NAME`. Given again, the federation goes
             on from what is stored there. By default a temporary one, removed with the block.
+            If the failure of a node or a run ends the block, the logs stay, and it says where.
         faulty_links: Have each Envoy dial through a relay that can cut, reset or throttle it.
 
     Attributes:
@@ -102,12 +105,17 @@ class Federation:
             self._resources = resources.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         if isinstance(error, ExperimentFailed) and "message is kept at" in error.error_traceback:
             error.add_note(
                 'To see it here: Federation(..., envoy_settings={"error_detail": "full"})'
             )
-        self._resources.close()
+        self._resources.__exit__(kind, error, traceback)
 
     def runtime(
         self, collaborators: Iterable[str] | None = None, **options: Any
@@ -131,9 +139,7 @@ class Federation:
         return self._enrol(name, role, self.folder / "users" / name)
 
     def _start(self, resources: ExitStack) -> None:
-        folder = self._given_folder or resources.enter_context(
-            tempfile.TemporaryDirectory(prefix="convoy-")
-        )
+        folder = self._given_folder or resources.enter_context(temporary_folder())
         self.folder = Path(folder).absolute()
         self.director = Node("director", self.folder / "director")
         port = self._claim_port(resources)
@@ -212,8 +218,8 @@ def _configure(
         # The import path goes first: the node needs it to unpickle the participant that follows.
         cloudpickle.dump([str(Path(entry).absolute()) for entry in sys.path], pickled)
         _ParticipantPickler(pickled).dump(participant)
-        write_private(node.folder / "participant.pickle", pickled.getvalue())
-        content[name] = {"pickled": str(node.folder / "participant.pickle")}
+        write_private(node.folder / PARTICIPANT, pickled.getvalue())
+        content[name] = {"pickled": str(node.folder / PARTICIPANT)}
     write_private(node.folder / filename, yaml.safe_dump(content).encode())
     return node.folder / filename
 
