@@ -1,8 +1,10 @@
 """What a node should ask pip for: from the user's installed packages, and from `pip install`."""
 
+import codecs
 import functools
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,7 +50,14 @@ def requirement_for(package: str) -> str:
 def pip_arguments(command: str) -> list[str]:
     """The words after `pip install`, or none for another command. `ValueError` for bad quoting."""
     install = _PIP_INSTALL.match(command)
-    return shlex.split(_COMMENT.sub("", command[install.end() :])) if install else []
+    if not install:
+        return []
+    words = shlex.shlex(_COMMENT.sub("", command[install.end() :]), posix=True)
+    words.whitespace_split = True
+    words.commenters = ""
+    if sys.platform == "win32":
+        words.escape = ""  # there, a backslash is part of a path
+    return list(words)
 
 
 def named_by(arguments: list[str], folder: Path, within: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -70,10 +79,17 @@ def named_by(arguments: list[str], folder: Path, within: tuple[Path, ...] = ()) 
 
 def _in_file(path: Path, within: tuple[Path, ...]) -> Iterator[str]:
     try:
-        lines = [] if path.resolve() in within else path.read_text("utf-8-sig").splitlines()
+        lines = [] if path.resolve() in within else _text_of(path).splitlines()
     except (OSError, UnicodeError) as error:
         raise FlowError(f"The requirements file {path} cannot be read: {error}") from None
     for line in lines:
         if text := _COMMENT.sub("", line).strip():
             arguments = text.split() if text.startswith("-") else [text]
             yield from named_by(arguments, path.parent, (*within, path.resolve()))
+
+
+def _text_of(path: Path) -> str:
+    """`pip freeze > requirements.txt` writes UTF-16 in Windows's PowerShell."""
+    data = path.read_bytes()
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_wide else "utf-8-sig")

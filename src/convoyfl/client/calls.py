@@ -11,7 +11,7 @@ import queue
 import secrets
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -94,6 +94,8 @@ class Client:
         notify = say if patience is None else None
         future = in_background(persist(self.identity, work, patience, notify))
         try:
+            while not future.done():
+                wait([future], 0.1)  # in turns, since on Windows Ctrl+C does not end a wait
             return future.result()
         finally:
             future.cancel()  # after Ctrl+C, the work must not go on in the background

@@ -42,7 +42,8 @@ class StateReader:
 
     def read(self, query: RunQuery, patience: float | None) -> tuple[dict[str, Any], FlowState]:
         """The flow's attributes, and what the Director says about them."""
-        with tempfile.TemporaryDirectory(prefix="convoy-") as name:
+        # Windows cannot remove a file that is open, as in a virus scanner. That must cost no state.
+        with tempfile.TemporaryDirectory(prefix="convoy-", ignore_cleanup_errors=True) as name:
 
             async def download(connection: Connection) -> FlowState:
                 async with connection.open(calls.GET_FLOW_STATE) as stream:

@@ -6,9 +6,10 @@ import textwrap
 import time
 from collections import defaultdict
 from types import ModuleType
-from typing import Any
+from typing import Any, TextIO
 
 from convoyfl.errors import AGGREGATOR
+from convoyfl.flow.recording import write_anyhow
 from convoyfl.protocol import events
 from convoyfl.protocol.reports import Progress, RunInfo
 from convoyfl.text import listing, one_line, printable, quoted, without_colours
@@ -18,13 +19,33 @@ from convoyfl.text import listing, one_line, printable, quoted, without_colours
 _WORTH_TELLING = 1.0
 _REMINDER = 60.0
 
-_ERASE_LINE = "\r\x1b[K"
-
 
 def say(text: str) -> None:
     """Print a line to stderr, in place of the live line if there is one."""
-    erase = _ERASE_LINE if sys.stderr.isatty() else ""
-    print(erase + printable(text), file=sys.stderr, flush=True)
+    _write(sys.stderr, f"{_erasure()}{printable(text)}\n")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """A program without a console, on Windows, has None for its streams."""
+    if stream is not None:
+        write_anyhow(stream, text)
+        stream.flush()
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _width() -> int:
+    """One less than the terminal's, so that a full line does not wrap."""
+    return shutil.get_terminal_size().columns - 1
+
+
+def _erasure() -> str:
+    """What clears the live line. Windows's old console would print an escape code as text."""
+    if not _has_terminal():
+        return ""
+    return f"\r{' ' * _width()}\r" if sys.platform == "win32" else "\r\x1b[K"
 
 
 def event_line(event: events.Event) -> str:
@@ -76,16 +97,15 @@ class Display:
     def _show(self, event: events.Event, run: RunInfo) -> None:
         match event:
             case events.Printed():
-                if sys.stderr.isatty():
-                    print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
-                print(output_lines(event), flush=True)
+                _write(sys.stderr, _erasure())
+                _write(sys.stdout, f"{output_lines(event)}\n")
             case events.FailureNoted():
                 say(event_line(event))
                 self._show_traceback(event.failure.error_traceback, run)
             case events.RoundJoined(attendance):
                 for site, why in attendance.absent.items():
                     self._missed[site][event.round] = why
-                if not (sys.stderr.isatty() or _notebook()):  # else the live line shows the rounds
+                if not (_has_terminal() or _notebook()):  # else the live line shows the rounds
                     say(event_line(event))
             case events.Notice() | events.Resumed() if event.text:
                 say(event_line(event))
@@ -104,9 +124,8 @@ class Display:
             if self._widget is None:
                 self._widget = ipython.display(content, raw=True, display_id=True)
             self._widget.update(content, raw=True)
-        elif sys.stderr.isatty():
-            width = shutil.get_terminal_size().columns - 1
-            print(_ERASE_LINE + line[:width], end="", file=sys.stderr, flush=True)
+        elif _has_terminal():
+            _write(sys.stderr, _erasure() + line[: _width()])
         elif any(wait.waited >= _WORTH_TELLING for wait in run.waits):
             what = run.open_round, [(wait.names, wait.reason) for wait in run.waits]
             if what != self._told_wait or time.monotonic() - self._told_at > _REMINDER:

@@ -34,10 +34,10 @@ def is_cached(descriptor: int, offset: int, size: int) -> bool:
 def write_some(descriptor: int, parts: Sequence[memoryview], offset: int) -> int:
     """Write as much of up to `MOST_PARTS` buffers as one system call takes, and say how much.
 
-    A thread must win the GIL back after each call, so fewer are quicker. On a system that takes
-    only one buffer at a time, the first is written.
+    A thread must win the GIL back after each call, so fewer are quicker. Other systems get only
+    the first buffer: Windows has no such call, and that of macOS refuses 2 GiB or more.
     """
-    if hasattr(os, "pwritev"):
+    if sys.platform == "linux":
         return os.pwritev(descriptor, parts, offset)
     os.lseek(descriptor, offset, os.SEEK_SET)
     return os.write(descriptor, parts[0])

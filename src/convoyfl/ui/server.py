@@ -5,10 +5,12 @@ port of localhost, and so to other users' servers.
 """
 
 import secrets
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from urllib.parse import parse_qsl, quote, unquote
 
 from convoyfl.client.calls import Client
@@ -37,6 +39,9 @@ _STATUS = [
 class Dashboard(ThreadingHTTPServer):
     """Serves the pages at `url`. Whoever has that address acts as the client's user."""
 
+    # On Windows this would let two servers share a port, and so the requests that hold the token.
+    allow_reuse_address = sys.platform != "win32"
+
     def __init__(self, client: Client, port: int) -> None:
         try:
             super().__init__(("127.0.0.1", port), _Handler)
@@ -48,6 +53,11 @@ class Dashboard(ThreadingHTTPServer):
         self.feed = Feed(client, patience=0)  # the page itself tries again, and says so meanwhile
         self.token = secrets.token_urlsafe(24)
         self.url = f"http://127.0.0.1:{self.server_port}/{self.token}/"
+
+    def server_bind(self) -> None:
+        """Without the search for this machine's name, which can take half a minute on macOS."""
+        TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
 
 
 class _Handler(BaseHTTPRequestHandler):
