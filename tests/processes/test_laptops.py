@@ -186,4 +186,5 @@ def test_what_needs_linux_says_so(tmp_path):
     driver = "from convoyfl.testing import Federation; Federation(sites)"
     seen = on_laptop(tmp_path, driver, status=1)
     assert "ConvoyError: A Federation needs Linux, and this is Windows" in seen
-    assert "convoy: The demo needs Linux" in convoy("demo", status=1, env=os.environ | LAPTOP)
+    for words in (["demo"], ["director", "start", tmp_path], ["envoy", "start", tmp_path]):
+        assert "needs Linux" in convoy(*words, status=1, env=os.environ | LAPTOP)

@@ -13,7 +13,6 @@ from convoyfl.demo.diagnosis import ROUNDS, Diagnosis
 from convoyfl.errors import ConvoyError
 from convoyfl.flow.handle import Run
 from convoyfl.flow.participants import Aggregator, Collaborator
-from convoyfl.linux import require_linux
 from convoyfl.testing import Federation
 
 SITES = ("north", "east", "south", "west")
@@ -21,7 +20,6 @@ FAILS_IN_ROUND = {"south": 3}
 
 
 def main(options: Namespace) -> None:
-    require_linux("The demo")
     if importlib.util.find_spec("sklearn") is None:
         raise ConvoyError(
             "The demo uses data that scikit-learn ships. Install convoyfl with its `demo` extra, "
