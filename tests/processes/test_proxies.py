@@ -105,6 +105,7 @@ def test_a_site_joins_is_checked_and_takes_part_through_its_proxy(
     [
         ("HTTP/1.1 407 Who?", "answered 407 Who?. It needs a user name", True),
         ("HTTP/1.1 407 No\r\nProxy-Authenticate: NTLM", "only NTLM logins", True),
+        ("HTTP/1.0 401 Unauthorized", "answered 401 Unauthorized. It needs a user name", True),
         ("HTTP/1.1 403 Forbidden", "answered 403 Forbidden. Ask its operator to allow", True),
         ("HTTP/1.1 503 Unavailable", "answered 503 Unavailable. Ask whether the Director", False),
         ("SSH-2.0-Server", "does not answer as an HTTP proxy does", False),

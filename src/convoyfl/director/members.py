@@ -164,8 +164,8 @@ def _clash(name: str, role: str, roles: dict[str, str]) -> str | None:
         return None
     return (
         f"The name {name!r} differs only in case from {other!r}, which is taken. Write {other!r} "
-        "if that is who you mean. Else choose another name, or have the Director's operator run: "
-        f"convoy director revoke DIR {shlex.quote(other)}"
+        "if that is who you mean, and else choose another name. If that one was a slip, the "
+        f"Director's operator frees it with: convoy director revoke DIR {shlex.quote(other)}"
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from convoyfl.errors import Unreachable
 from convoyfl.transport import certificates
-from convoyfl.transport.dialling import ProxyFault, open_socket
+from convoyfl.transport.dialling import LOGIN_REFUSED, ProxyFault, open_socket
 from convoyfl.transport.identity import Credentials, Identity, split_address
 from convoyfl.transport.proxy import Proxy
 
@@ -30,7 +30,7 @@ def diagnose(identity: Identity, proxy: Proxy | None, timeout: float) -> Unreach
     try:
         return unreachable(identity, proxy, *_cause(identity, proxy, timeout))
     except ProxyFault as fault:
-        if fault.status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+        if fault.status in LOGIN_REFUSED:
             return LoginRefused(_sentence(identity, proxy, str(fault)), lasting=True)
         return unreachable(identity, proxy, str(fault), fault.status == HTTPStatus.FORBIDDEN)
 

@@ -16,6 +16,9 @@ from convoyfl.transport import calls
 from convoyfl.transport.identity import Identity, join_address, split_address
 from convoyfl.transport.proxy import Proxy
 
+# For a wrong password the standard has the first, and Tinyproxy answers the second.
+LOGIN_REFUSED = (HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, HTTPStatus.UNAUTHORIZED)
+
 
 class ProxyFault(Exception):
     """A proxy gave no way through. The text is a cause and its cure, with no full stop.
@@ -92,7 +95,7 @@ def _ask_for_tunnel(connection: socket.socket, address: str, proxy: Proxy) -> No
 
 
 def _cure(answer: http.client.HTTPResponse, address: str, proxy: Proxy) -> str:
-    if answer.status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+    if answer.status in LOGIN_REFUSED:
         logins = answer.getheader("Proxy-Authenticate", "Basic")
         if "basic" not in logins.lower():
             return (
