@@ -15,7 +15,7 @@ def why_not_listening(host: str, port: int, setting: str) -> str:
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         return cause_and_cure(error, port, setting)
-    return f"the port is in use. Free it, or set {setting}_port"
+    return f"the port is in use. Free it, or set {setting}_host and {setting}_port"
 
 
 def cause_and_cure(error: OSError, port: int, setting: str) -> str:
@@ -29,5 +29,5 @@ def cause_and_cure(error: OSError, port: int, setting: str) -> str:
             "CAP_NET_BIND_SERVICE (under systemd: AmbientCapabilities=CAP_NET_BIND_SERVICE)"
         )
     if error.errno == errno.EADDRINUSE:
-        return f"the port is in use. Free it, or set {setting}_port"
+        return f"the port is in use. Free it, or set {setting}_host and {setting}_port"
     return f"the address is not this machine's ({error.strerror}). Set {setting}_host"
