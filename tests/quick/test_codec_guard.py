@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import zlib
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
+from support.bytes import every_byte
 
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard, UnknownType
@@ -158,13 +158,6 @@ def test_a_private_optimizer_may_train_a_shared_model_but_keeps_its_own_state(gu
     guarded(model, {"optimizer": optimizer})
     with pytest.raises(Refused, match=r"private attribute self\.optimizer"):
         guarded(optimizer.state_dict(), {"optimizer": optimizer})
-
-
-def every_byte(packed, blob_store):
-    skeleton, *buffers = (
-        blob_store.get(blob).tobytes() for blob in (packed.skeleton, *packed.buffers)
-    )
-    return b"".join([zlib.decompress(skeleton[1:]) if skeleton[:1] == b"z" else skeleton, *buffers])
 
 
 def test_of_a_slice_only_its_own_elements_leave(blob_store, vocabulary):

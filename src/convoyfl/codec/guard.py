@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from convoyfl.codec.classes import dotted, has_base
 from convoyfl.codec.refusal import Refused
-from convoyfl.codec.views import Extents, PrivateMemory, has_memory, has_weights, weights_of
+from convoyfl.codec.views import (
+    Extents,
+    PrivateMemory,
+    has_memory,
+    has_weights,
+    how_to_copy,
+    weights_of,
+)
 from convoyfl.codec.vocabulary import loaded
 from convoyfl.codec.walk import ATOMS, is_data_set, is_mutable_type, is_optimizer_type, walk
 from convoyfl.errors import FlowError
@@ -87,10 +94,11 @@ class Guard:
         """
         if id(value) in self._private:
             name = self._private[id(value)][0]
+            copy = how_to_copy(value, usual="a copy (copy.deepcopy)")
             raise Refused(
                 value,
                 f"is the private attribute self.{name}, or part of it, so handing it on would "
-                "send private data. If that is meant, hand on a copy (copy.deepcopy).",
+                f"send private data. If that is meant, hand on {copy}.",
             )
         if self._memory:
             self._check_memory(value)
@@ -103,7 +111,7 @@ class Guard:
                 value,
                 f"is a slice or view of the private attribute self.{name}, so handing it on would "
                 "send private data. To keep it here, give it a name with a leading underscore. If "
-                "it is meant to leave, hand on its copy() or clone().",
+                f"it is meant to leave, hand on {how_to_copy(value)}.",
             )
 
     def _verdict(self, kind: type, in_object: bool) -> str | None:

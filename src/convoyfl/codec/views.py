@@ -33,6 +33,11 @@ def _memory_adapter(kind: type) -> Adapter | None:
     return next((each for each in adapters if has_base(kind, *each.tensors, *each.tables)), None)
 
 
+def how_to_copy(value: Any, usual: str = "its copy() or clone()") -> str:
+    """Names a copy of the value that has memory of its own."""
+    return getattr(_memory_adapter(type(value)), "how_to_copy", usual)
+
+
 @per_type
 def has_memory(kind: type) -> bool:
     return issubclass(kind, np.ndarray) or _memory_adapter(kind) is not None

@@ -13,31 +13,33 @@ from numpy.typing import NDArray
 
 from convoyfl.codec.adapter import Adapter, AllowList, Switch
 from convoyfl.codec.grammar import Recipe
+from convoyfl.codec.walk import ATOMS
 from convoyfl.recovery.kinds import objects
 from convoyfl.recovery.kinds.base import Kind, Label
 from convoyfl.recovery.kinds.generators import Generator, in_full, mixed, pickled
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_TEXT_OPTIONS = ("na_object", "coerce")
 
 
 # Recipes
 
 
 def _recipe(value: Any) -> Recipe | None:
+    if isinstance(value, np.str_ | np.bytes_):
+        return Recipe(make_scalar, (np.asarray(value), len(value)))
     if isinstance(value, np.generic):
         return Recipe(make_scalar, (np.asarray(value),), holds_objects=value.dtype.hasobject)
     if isinstance(value, np.dtype):
-        return Recipe(make_dtype, (_describe(value),))
+        return Recipe(make_dtype, (_describe(value), *_extras(value)))
     kind = type(value)
     if kind is np.ndarray:  # only those that hold objects get here
-        parts = value.dtype, value.shape, value.reshape(-1).tolist()
+        parts = value.dtype, value.shape, value.reshape(-1).tolist(), value.flags.fnc
         return Recipe(make_object_array, parts, holds_objects=True)
     if kind in (np.memmap, np.matrix, np.recarray):
         return Recipe(make_subclass, (np.asarray(value), kind.__name__), holds_objects=True)
     if kind.__module__.startswith("numpy.ma") and kind.__name__ == "MaskedArray":
-        return Recipe(
-            make_masked, (value.filled(), value.mask, value.fill_value), holds_objects=True
-        )
+        return Recipe(make_masked, (value.filled(), *_masking(value)), holds_objects=True)
     if kind.__module__.startswith("numpy.random"):
         return _random_recipe(value)
     return None
@@ -60,6 +62,22 @@ def _describe(dtype: np.dtype[Any]) -> object:
     }
 
 
+def _extras(dtype: np.dtype[Any]) -> list[tuple[str, Any]]:
+    """What `_describe` leaves out. They are pairs, as storage format 1 would count a dict."""
+    extras: list[tuple[str, Any]] = []
+    if dtype.type is np.record:
+        extras.append(("record", True))
+    if dtype.kind == "T":
+        extras += [(name, getattr(dtype, name)) for name in _TEXT_OPTIONS if hasattr(dtype, name)]
+    if dtype.metadata:
+        extras.append(("metadata", dict(dtype.metadata)))
+    return extras
+
+
+def _masking(array: Any) -> tuple[Any, Any, bool]:
+    return array.mask, array.fill_value, bool(array.hardmask)
+
+
 def _random_recipe(value: Any) -> Recipe | None:
     if isinstance(value, np.random.RandomState):
         return Recipe(make_random_state, (value.get_state(legacy=False),))
@@ -73,20 +91,34 @@ def _random_recipe(value: Any) -> Recipe | None:
     return None
 
 
-def make_scalar(array: NDArray[Any]) -> Any:
+def make_scalar(array: NDArray[Any], length: int = 0) -> Any:
+    """`length` is that of a text, whose trailing nulls an array takes for padding."""
     # Through the class, which refuses anything but an array.
-    return np.ndarray.view(array)[()]
+    scalar: Any = np.ndarray.view(array)[()]
+    if not length:
+        return scalar
+    null = "\0" if isinstance(scalar, str) else b"\0"
+    return type(scalar)(scalar.ljust(min(length, array.itemsize), null))
 
 
-def make_dtype(description: Any) -> Any:
-    return np.dtype(description)
+def make_dtype(description: Any, *extras: tuple[str, Any]) -> Any:
+    options = dict(extras)
+    dtype = np.dtype(description)
+    if dtype.kind == "T":
+        return np.dtypes.StringDType(**options)
+    if "record" in options:
+        dtype = np.dtype((np.record, dtype))
+    return np.dtype(dtype, metadata=options["metadata"]) if "metadata" in options else dtype
 
 
-def make_object_array(dtype: np.dtype[Any], shape: tuple[int, ...], items: list[Any]) -> Any:
+def make_object_array(
+    dtype: np.dtype[Any], shape: tuple[int, ...], items: list[Any], fortran: bool = False
+) -> Any:
     array = np.empty(len(items), dtype)
     for index, item in enumerate(items):
         array[index] = item
-    return array.reshape(shape)
+    array = array.reshape(shape)
+    return np.asfortranarray(array) if fortran else array
 
 
 def make_subclass(array: NDArray[Any], name: str) -> Any:
@@ -95,8 +127,12 @@ def make_subclass(array: NDArray[Any], name: str) -> Any:
     )
 
 
-def make_masked(data: NDArray[Any], mask: Any, fill_value: Any) -> Any:
-    return np.ma.masked_array(data, mask, fill_value=fill_value)
+def make_masked(data: NDArray[Any], mask: Any, fill_value: Any, is_hard: bool = False) -> Any:
+    array = np.ma.masked_array(data, mask, hard_mask=is_hard)
+    # A default fill value need not fit the dtype, and setting it would cut it down to size.
+    if repr(array.fill_value) != repr(fill_value):
+        array.fill_value = fill_value
+    return array
 
 
 def make_seed_sequence(state: dict[str, Any]) -> Any:
@@ -217,7 +253,11 @@ class Legacy(Generator):
 
 
 class NumPy(Adapter):
-    allowed = AllowList(values=r"numpy\.(mean|median|max|min|sum|std)")
+    allowed = AllowList(
+        classes=r"numpy\.polynomial\.\w+\.(Polynomial|Chebyshev|Legendre|Laguerre|HermiteE?)",
+        values=r"numpy\.(mean|median|max|min|sum|std|ma\.core\.masked)",
+        modules=r"numpy\.(ma\.core|polynomial\.\w+)",
+    )
     constructors = {
         "numpy.scalar": make_scalar,
         "numpy.dtype": make_dtype,
@@ -251,12 +291,19 @@ class NumPy(Adapter):
         """Only for NumPy's own classes, since it would lose what a subclass adds."""
         return _recipe(value) if type(value).__module__.partition(".")[0] == "numpy" else None
 
+    def name_of(self, value: Any) -> str | None:
+        return "masked" if type(value).__name__ == "MaskedConstant" else None
+
     def admits(self, value: Any) -> bool:
         return isinstance(value, np.ufunc)
 
     def local_recipe(self, value: Any) -> Recipe | None:
         if type(value).__name__ == "MaskedArray":  # here with the values under its mask
-            return Recipe(make_masked, (value.data, value.mask, value.fill_value))
+            return Recipe(make_masked, (value.data, *_masking(value)))
+        if isinstance(value, np.dtype) and type(value).__module__.startswith("numpy"):
+            # Storage format 1 had no extras, so its count must find no object in them.
+            extras = (each for each in _extras(value) if type(each[1]) in ATOMS)
+            return Recipe(make_dtype, (_describe(value), *extras))
         return None
 
 

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from convoyfl.codec.adapter import Adapter, AllowList, Extent
+import numpy as np
+
+from convoyfl.codec.adapter import Adapter, AllowList, Extent, Parts
+from convoyfl.codec.classes import has_base
 from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.views import extents_of
+from convoyfl.frameworks import common
+from convoyfl.frameworks.arrow import streams
 from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds import objects
 
@@ -24,10 +29,12 @@ _SEALED = (
 )
 
 
-def make_multi_index(levels: list[Any], codes: list[Any], names: list[Any]) -> Any:
+def make_multi_index(
+    levels: list[Any], codes: list[Any], names: list[Any], sortorder: int | None = None
+) -> Any:
     import pandas
 
-    return pandas.MultiIndex(levels, codes, names=names)
+    return pandas.MultiIndex(levels, codes, sortorder, names)
 
 
 def make_array(items: list[Any], dtype: Any) -> Any:
@@ -36,10 +43,80 @@ def make_array(items: list[Any], dtype: Any) -> Any:
     return pandas.array(items, dtype=dtype)
 
 
-def make_arrow_dtype(name: str) -> Any:
+def make_arrow_array(form: str, stream: bytes) -> Any:
     import pandas
 
-    return pandas.ArrowDtype(pandas.api.types.pandas_dtype(f"{name}[pyarrow]").pyarrow_dtype)
+    return pandas.arrays.ArrowExtensionArray(streams.make_value(form, stream))
+
+
+def make_arrow_dtype(stored: bytes | str) -> Any:
+    """Storage format 1 has the type's name, and later ones a stream."""
+    import pandas
+
+    if isinstance(stored, bytes):
+        return pandas.ArrowDtype(streams.make_value("DataType", stored))
+    if stored == "string":  # with "[pyarrow]" this name stands for another dtype
+        stored = "utf8"
+    return pandas.ArrowDtype(pandas.api.types.pandas_dtype(f"{stored}[pyarrow]").pyarrow_dtype)
+
+
+def make_text_dtype(storage: str, is_missing_nan: bool) -> Any:
+    """pandas keeps texts in Arrow's arrays wherever it can, and else in Python's strings."""
+    import pandas
+
+    missing = {"na_value": np.nan} if is_missing_nan else {}
+    try:
+        return pandas.StringDtype(storage, **missing)
+    except ImportError:
+        return pandas.StringDtype("python", **missing)
+
+
+def make_repeated_time(first: Any) -> Any:
+    """The later of two moments that a clock shows alike, when it is put back."""
+    import pandas
+
+    return pandas.Timestamp.replace(first, fold=1)
+
+
+def _is_repeated_time(value: Any) -> bool:
+    """With a time zone, pandas works that out again. Without one, its pickle forgets it."""
+    import pandas
+
+    return type(value) is pandas.Timestamp and value.fold == 1 and value.tz is None
+
+
+def _item_by_item(array: Any) -> Recipe:
+    return Recipe(make_array, (array.tolist(), array.dtype), holds_objects=True)
+
+
+def _frame_parts(frame: Any) -> Parts | None:
+    if not frame.columns.is_unique:
+        return None
+
+    def put_together(means: Any) -> Any:
+        averaged = frame.copy()
+        for position, column in enumerate(means.values()):
+            averaged.isetitem(position, column.array)
+        return averaged
+
+    return Parts(dict(frame.items()), put_together)
+
+
+def _series_parts(series: Any) -> Parts:
+    """Its labels must be the same in every model, and so must values that are no numbers."""
+    labels = {"index": repr(series.index.tolist())}
+    if series.dtype.kind not in "iufc":
+        return Parts(labels | {"values": repr(series.tolist())}, lambda means: series.copy())
+    if not isinstance(series.dtype, np.dtype) and series.hasnans:
+        raise common.cannot_average_gaps("fillna()")
+
+    def put_together(means: Any) -> Any:
+        averaged = series.copy()
+        averaged.iloc[:] = means["values"]
+        return averaged
+
+    numbers = series.to_numpy(getattr(series.dtype, "numpy_dtype", None))
+    return Parts(labels | {"values": numbers}, put_together)
 
 
 class Frame(objects.Sealed):
@@ -81,6 +158,9 @@ class Pandas(Adapter):
         "pandas.multi_index": make_multi_index,
         "pandas.array": make_array,
         "pandas.arrow_dtype": make_arrow_dtype,
+        "pandas.arrow_array": make_arrow_array,
+        "pandas.text_dtype": make_text_dtype,
+        "pandas.repeated_time": make_repeated_time,
     }
 
     kinds = {_FRAME: Frame(), **dict.fromkeys(_SEALED, objects.SEALED)}
@@ -92,14 +172,39 @@ class Pandas(Adapter):
             return None
         if isinstance(value, pandas.MultiIndex):
             # A slice of such an index still holds every label of the whole.
-            value = value.remove_unused_levels()
-            parts = list(value.levels), list(value.codes), list(value.names)
+            used = value.remove_unused_levels()
+            parts = list(used.levels), list(used.codes), list(used.names), value.sortorder
             return Recipe(make_multi_index, parts, holds_objects=True)
         if isinstance(value, pandas.arrays.ArrowExtensionArray):
-            return Recipe(make_array, (value.tolist(), value.dtype), holds_objects=True)
+            if isinstance(value.dtype, pandas.StringDtype):  # the receiver may have no pyarrow
+                return _item_by_item(value)
+            written = streams.write(value.__arrow_array__())
+            return written and Recipe(make_arrow_array, written)
         if isinstance(value, pandas.ArrowDtype):
-            return Recipe(make_arrow_dtype, (str(value.pyarrow_dtype),))
+            written = streams.write(value.pyarrow_dtype)
+            return written and Recipe(make_arrow_dtype, written[1:])
+        if isinstance(value, pandas.StringDtype):
+            return Recipe(make_text_dtype, (value.storage, value.na_value is not pandas.NA))
+        if _is_repeated_time(value):
+            return Recipe(make_repeated_time, (value.replace(fold=0),))
         return None
+
+    def local_recipe(self, value: Any) -> Recipe | None:
+        """Those that storage format 1 counted with."""
+        import pandas
+
+        if not _is_pandas_own(type(value)):
+            return None
+        if isinstance(value, pandas.arrays.ArrowExtensionArray):
+            return _item_by_item(value)
+        if isinstance(value, pandas.StringDtype) or _is_repeated_time(value):
+            return common.as_pickled(value)
+        return None
+
+    def take_apart(self, value: Any) -> Parts | None:
+        if not has_base(type(value), _FRAME):
+            return None
+        return _frame_parts(value) if value.ndim == 2 else _series_parts(value)
 
     def is_leaf(self, kind: type) -> bool:
         """Frames derived from one another share immutable inner parts, such as their index."""

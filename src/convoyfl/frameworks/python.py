@@ -3,6 +3,7 @@
 import array
 import functools
 import logging
+import pathlib
 import random
 import re
 import types
@@ -57,9 +58,56 @@ def make_logger(name: str) -> logging.Logger:
     return logging.getLogger(name)
 
 
+class _MakePath:
+    """Python's own names for its classes of paths differ from version to version.
+
+    These constructors are classes, one for each of those, since storage format 1 counted the
+    functions and classes that it met in taking a path apart.
+    """
+
+    pure: type[pathlib.PurePath]
+    is_concrete = False
+
+    def __new__(cls, text: str) -> Any:
+        """A path from another system is made usable here if it is relative, and else pure."""
+        path = cls.pure(text)
+        if not cls.is_concrete:
+            return path
+        local = pathlib.Path(*path.parts)
+        is_portable = not (path.anchor or local.anchor) and local.parts == path.parts
+        return local if isinstance(local, cls.pure) or is_portable else path
+
+
+class MakePurePosixPath(_MakePath):
+    pure = pathlib.PurePosixPath
+
+
+class MakePureWindowsPath(_MakePath):
+    pure = pathlib.PureWindowsPath
+
+
+class MakePosixPath(MakePurePosixPath):
+    is_concrete = True
+
+
+class MakeWindowsPath(MakePureWindowsPath):
+    is_concrete = True
+
+
+_PATHS: dict[type, type[_MakePath]] = {
+    pathlib.PurePosixPath: MakePurePosixPath,
+    pathlib.PureWindowsPath: MakePureWindowsPath,
+    pathlib.PosixPath: MakePosixPath,
+    pathlib.WindowsPath: MakeWindowsPath,
+}
+
+
 class Python(Adapter):
     allowed = AllowList(
-        classes=r"argparse\.Namespace|uuid\.UUID|_io\.(String|Bytes)IO",
+        classes=(
+            r"argparse\.Namespace|uuid\.UUID|_io\.(String|Bytes)IO"
+            r"|dateutil\.relativedelta\.relativedelta"  # in a `DateOffset`
+        ),
         callables=(
             r"builtins\.(complex|range|slice)"
             r"|collections\.(Counter|OrderedDict|defaultdict|deque)"
@@ -83,10 +131,16 @@ class Python(Adapter):
         "python.partial": make_partial,
         "python.method": make_method,
         "python.logger": make_logger,
+        "python.pure_posix_path": MakePurePosixPath,
+        "python.pure_windows_path": MakePureWindowsPath,
+        "python.posix_path": MakePosixPath,
+        "python.windows_path": MakeWindowsPath,
     }
 
     def recipe(self, value: Any) -> Recipe | None:
         kind = type(value)
+        if kind in _PATHS:
+            return Recipe(_PATHS[kind], (str(value),), holds_objects=True)
         if kind is bytearray:
             return Recipe(make_bytearray, (bytes(value),))
         if kind is array.array:
