@@ -37,12 +37,18 @@ spec:
         # DIR is a folder within the volume, since only its owner can make it private.
         - name: join
           {{- include "convoy.container" . | nindent 10 }}
-          command: [convoy, join, /run/invitation/invitation, /var/lib/convoy/envoy, --if-new]
+          command: [convoy, join, /run/invitation/invitation, /var/lib/convoy/envoy, --if-new, -c, /etc/convoy/envoy.yaml]
+          # The Envoy's settings, variables and volumes may name a proxy and hold its password.
+          env: {{ toJson .Values.env }}
           # The invitation is mounted here alone, where no flow runs.
           volumeMounts:
             - {name: state, mountPath: /var/lib/convoy}
             - {name: invitation, mountPath: /run/invitation, readOnly: true}
+            - {name: config, mountPath: /etc/convoy, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- range .Values.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       containers:
         - name: envoy
           {{- include "convoy.container" . | nindent 10 }}
