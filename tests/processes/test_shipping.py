@@ -327,3 +327,24 @@ def test_a_file_that_the_top_level_reads_is_explained(script, tmp_path):
     assert "only source travels" in script(
         source("RATE", "RATE = open('rate.txt').read()"), status=1
     )
+
+
+def test_a_file_is_found_both_ways_and_a_resume_brings_its_new_contents(
+    script, federation, tmp_path
+):
+    write(tmp_path / "conf" / "rate.txt", "0")
+    top = "import sys\nfrom pathlib import Path\nAT_IMPORT = Path('conf/rate.txt').read_text()"
+    beside = "(Path(__file__).parent / 'conf' / 'rate.txt').read_text()"
+    run = RUN.replace('["a"]', '["a"], files=["conf/rate.txt"]')
+    run = run.replace("run()", "run(resume=sys.argv[1] or None)")
+    text = source(f"8 // int(Path('conf/rate.txt').read_text()), AT_IMPORT, {beside}", top, run=run)
+    told = script(text, "", status=1)
+    assert "Sending files: conf/rate.txt" in told and "ZeroDivisionError" in told
+    write(tmp_path / "conf" / "rate.txt", "2")
+    assert "got (4, '2', '2')" in script(text, federation.runtime().runs()[-1].id)
+
+
+def test_a_file_that_is_not_sent_is_pointed_out_before_the_run(script, tmp_path):
+    write(tmp_path / "labels.json", "[]")
+    told = script(source("open('labels.json').read()"), status=1)
+    assert told.index("files=['labels.json']") < told.index("submitted")

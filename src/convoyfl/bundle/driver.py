@@ -6,20 +6,26 @@ guard. A statement is left out if it
 1. is a `__main__` guard, or does not end before the line that is starting the run;
 2. builds participants, a runtime or the flow, reads the command line, or depends on what does;
 3. is a definition that nothing needs, and that cannot be made without a statement of kind 2;
-4. only prepares a value for statements that are left out, as loading the sites' data does.
+4. only prepares a value for statements that are left out, as loading the sites' data does;
+5. would come out differently without those, or by chance (see `gaps`), so that its value is sent.
+
+What only assigns, seeds or configures stays, though it depends on the command line.
 
 Any other module loses only its guard.
 """
 
 import ast
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from convoyfl.bundle import gaps
+from convoyfl.bundle.effects import Effects
 from convoyfl.bundle.syntax import (
     DEFINITIONS,
     FUNCTIONS,
     import_time_nodes,
+    is_main_guard,
     mentioned,
     mutated,
     stored,
@@ -38,21 +44,32 @@ class Script:
     needed: Collection[str]  # the top-level names that the steps may use
     running_line: int | None  # where its top level is starting this run, if it is
     is_main: bool  # nothing imports it, so what its own code does not use is unused
+    effects: Effects
+    can_send: Callable[[str], bool]  # whether a global's value is plain data
 
 
 def kept_for_nodes(statements: list[ast.stmt], script: Script | None) -> list[ast.stmt]:
     """The statements of a top level that nodes run, in their order."""
-    kept = [each for each in statements if not _is_main_guard(each)]
     if script is None:
-        return kept
-    if script.running_line:
-        kept = [each for each in kept if (each.end_lineno or 0) < script.running_line]
-    driving = _driving(kept, script.flows)
-    kept = without(kept, driving)
+        return [each for each in statements if not is_main_guard(each)]
+    ran = already_run(statements, script)
+    driving = _driving(ran, script)
+    kept = without(ran, driving)
     kept = without(kept, _stranded(kept, driving, script.needed))
     if script.is_main:
         kept = without(kept, _serving(kept, without(statements, kept)))
-    return kept
+    wanted = gaps.wanted_names(kept, script.needed)
+    kept = without(
+        kept, gaps.redrawn(gaps.draws(ran, kept, script.effects), wanted, script.can_send)
+    )
+    return without(kept, gaps.overridden(ran, kept, wanted, script.can_send))
+
+
+def already_run(statements: list[ast.stmt], script: Script) -> list[ast.stmt]:
+    """The statements outside any guard that the user's process has been through."""
+    line = script.running_line
+    ended = [each for each in statements if not line or (each.end_lineno or 0) < line]
+    return [each for each in ended if not is_main_guard(each)]
 
 
 def without(statements: Sequence[ast.stmt], others: Iterable[ast.stmt]) -> list[ast.stmt]:
@@ -60,17 +77,11 @@ def without(statements: Sequence[ast.stmt], others: Iterable[ast.stmt]) -> list[
     return [each for each in statements if each not in unwanted]
 
 
-def _is_main_guard(statement: ast.stmt) -> bool:
-    if not isinstance(statement, ast.If) or statement.orelse:
-        return False
-    return ast.unparse(statement.test) in ("__name__ == '__main__'", "'__main__' == __name__")
-
-
-def _driving(statements: list[ast.stmt], flows: Collection[str]) -> list[ast.stmt]:
+def _driving(statements: list[ast.stmt], script: Script) -> list[ast.stmt]:
     """Those that start runs or read the user's input, and those that depend on them."""
-    runs = _Taint(_STARTS_RUNS, flows)
+    runs = _Taint(_STARTS_RUNS, script.flows)
     direct_input = _Taint(_READS_INPUT, (), spreads=False)
-    runs_or_input = _Taint(_STARTS_RUNS | _READS_INPUT, flows)
+    runs_or_input = _Taint(_STARTS_RUNS | _READS_INPUT, script.flows)
     found = []
     for statement in statements:
         # Each taint must see every statement, so none of these calls may be skipped.
@@ -78,19 +89,29 @@ def _driving(statements: list[ast.stmt], flows: Collection[str]) -> list[ast.stm
         reads_input = direct_input.reaches(statement)
         depends_on_either = runs_or_input.reaches(statement)
         # Nodes are sent the value of `args`, and make their own device and seeds from it.
-        if depends_on_run or reads_input or (depends_on_either and not _sets_up(statement)):
+        is_for_the_user = depends_on_either and not _sets_up(statement, script.effects)
+        if depends_on_run or reads_input or is_for_the_user:
             found.append(statement)
     return found
 
 
-def _sets_up(statement: ast.stmt) -> bool:
-    """Whether it only assigns, or makes a call that by its name seeds or configures a library."""
+def _sets_up(statement: ast.stmt, effects: Effects) -> bool:
+    """Whether it only assigns, seeds or configures. A `print` beside that does no harm."""
     match statement:
         case ast.Expr(ast.Call(function)):
-            return bool(_SETS_UP_PROCESS.search(ast.unparse(function)))
-        case ast.If(_, body, otherwise):
-            return all(map(_sets_up, [*body, *otherwise]))
+            is_named_so = bool(_SETS_UP_PROCESS.search(ast.unparse(function)))
+            return is_named_so or effects.sets_up(statement)
+        case ast.If(_, body, otherwise) if all(_sets_up(s, effects) for s in [*body, *otherwise]):
+            return True
+        case ast.If() | ast.For() | ast.Try():
+            inner = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.stmt)]
+            harmless = (_sets_up(each, effects) or _prints(each) for each in inner)
+            return effects.sets_up(statement) and all(harmless)
     return isinstance(statement, ast.Assign | ast.AnnAssign)
+
+
+def _prints(statement: ast.stmt) -> bool:
+    return ast.unparse(statement).startswith(("print(", "logging.", "logger.", "warnings."))
 
 
 def _stranded(

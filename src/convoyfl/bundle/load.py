@@ -1,7 +1,6 @@
 """Makes a bundle importable in this process, under the user's own file names."""
 
 import importlib
-import importlib.abc
 import importlib.machinery
 import importlib.util
 import linecache
@@ -16,21 +15,44 @@ from typing import Any
 from convoyfl.bundle.loading import importing
 from convoyfl.bundle.plain import comparable, evaluate
 from convoyfl.codec.vocabulary import Vocabulary
-from convoyfl.protocol.messages import Bundle, Module
+from convoyfl.protocol.messages import Bundle, File, Module
 
 
 def install(bundle: Bundle, folder: Path) -> Any:
     """Import the flow and return its class. Whatever its top level raises is passed on."""
-    make_importable(bundle.modules, bundle.values, folder)
+    make_importable(bundle.modules, bundle.values, folder, bundle.files)
     with importing({module.filename for module in bundle.modules}):
-        return operator.attrgetter(bundle.flow_class)(importlib.import_module(bundle.main))
+        main = importlib.import_module(bundle.main)
+    if bundle.generators:
+        _set_generators(bundle.generators)
+    return operator.attrgetter(bundle.flow_class)(main)
 
 
-def make_importable(modules: Sequence[Module], values: Mapping[str, str], folder: Path) -> None:
+def _set_generators(states: Mapping[str, str]) -> None:
+    from convoyfl.bundle.generators import set_state  # few flows need it, and it is slow to import
+
+    for key, state in states.items():
+        module, _, name = key.partition(":")
+        set_state(getattr(importlib.import_module(module), name), evaluate(state))
+
+
+def make_importable(
+    modules: Sequence[Module], values: Mapping[str, str], folder: Path, files: Sequence[File] = ()
+) -> None:
     """From here on, importing one of these modules runs its source and sets its outside values.
 
-    The files are also written to `folder`, where processes that steps spawn can import them.
+    They are also written under `folder`, where processes that steps spawn can import them, and
+    where `files` lie beside them.
     """
+    # The modules lie so deep that no file which goes above them leaves the folder.
+    levels = [name.split("/").count("..") for file in files for name in file.beside]
+    folder = folder.joinpath(*["code"] * max(levels, default=0))
+    for file in files:
+        for name in file.beside:
+            path = folder / name
+            folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(file.data)
     for module in modules:
         path = _path_of(module, folder)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +108,7 @@ def _path_of(module: Module, folder: Path) -> Path:
     return path / "__init__.py" if module.is_package else path.with_name(f"{path.name}.py")
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     """Claims the bundle's modules before any installed module of the same name can."""
 
     def __init__(self, modules: Iterable[Module], values: Mapping[str, str], folder: Path) -> None:

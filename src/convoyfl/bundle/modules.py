@@ -4,6 +4,7 @@ import importlib.machinery
 import importlib.util
 import sys
 import sysconfig
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
@@ -13,10 +14,11 @@ class ModuleFinder:
 
     A module is the user's *own* if it is Python source that lies neither in the standard library
     nor among installed packages. An editable install is therefore the user's own, unless it is
-    convoyfl itself.
+    convoyfl itself. The packages of the modules in `named` are own wherever they lie.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, named: Iterable[str] = ()) -> None:
+        self._named = {name.partition(".")[0] for name in named} - sys.stdlib_module_names
         self._specs: dict[str, ModuleSpec | None] = {}
         self._folders: dict[str, str | None] = {}
 
@@ -35,6 +37,15 @@ class ModuleFinder:
         if package not in self._folders:
             self._folders[package] = self._own_folder(package)
         return self._folders[package]
+
+    def submodules(self, name: str) -> list[str]:
+        """All the modules in a package, at any depth, but for its command line."""
+        import pkgutil  # only a submission needs it, and workers import this module
+
+        folders = getattr(self.spec(name), "submodule_search_locations", None) or []
+        inner = [each.name for each in pkgutil.iter_modules(folders, f"{name}.")]
+        inner = [each for each in inner if not each.endswith(".__main__")]
+        return [found for each in inner for found in (each, *self.submodules(each))]
 
     def _find_spec(self, name: str) -> ModuleSpec | None:
         module = sys.modules.get(name)
@@ -62,4 +73,4 @@ class ModuleFinder:
             or root.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
             or any(root.glob("*.dist-info"))  # as `pip install --target` leaves it
         )
-        return None if is_installed else str(root)
+        return None if is_installed and package not in self._named else str(root)

@@ -1,7 +1,6 @@
-"""Reads a saved notebook's exported cells as one module."""
+"""Reads a saved notebook's exported cells as one module. `kernel` serves one without marks."""
 
 import ast
-import inspect
 import json
 import re
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import FunctionType
 
 from convoyfl.bundle import magics, requirements
+from convoyfl.bundle.syntax import definition_of
 from convoyfl.errors import FlowError
 
 _EXPORT = re.compile(r"\s*#\s*\|\s*export[is]?\s*$")
@@ -133,13 +133,5 @@ def _live_dump(function: FunctionType) -> str | None:
     """The function as the kernel has it. None if it cannot be compared with a saved one."""
     if "get_ipython" in function.__code__.co_names:  # IPython has rewritten a magic in it
         return None
-    try:
-        source = inspect.getsource(function.__code__)
-        # A method is put in a block and not dedented, which would change strings of several lines.
-        is_indented = source[:1].isspace()
-        statement = ast.parse(f"if 1:\n{source}" if is_indented else source).body[0]
-    except (OSError, SyntaxError):
-        return None
-    if is_indented and isinstance(statement, ast.If):
-        statement = statement.body[0]
-    return ast.dump(statement) if isinstance(statement, ast.FunctionDef) else None
+    definition = definition_of(function)
+    return ast.dump(definition) if definition else None

@@ -29,7 +29,10 @@ def site_code(
                 members[node.name] += _seen_by_sites(node, aggregator_steps=lineage[node.name])
     inside_flow = [dump for name in lineage for dump in members[name]]
     values = {key.partition(":")[2]: text for key, text in bundle.values.items()}
-    return new_hash(encode((outside_flows, inside_flow, values))).hexdigest()
+    seen: list[object] = [outside_flows, inside_flow, values]
+    if bundle.files:
+        seen.append(bundle.files)
+    return new_hash(encode(seen)).hexdigest()
 
 
 def _seen_by_sites(flow: ast.ClassDef, aggregator_steps: Collection[str]) -> list[str]:

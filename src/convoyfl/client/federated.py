@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from convoyfl.bundle.collect import Extras, Modules, Paths
 from convoyfl.bundle.loading import refuse_during_import
 from convoyfl.client.calls import SILENCE, Client, resume_request, user_identity
 from convoyfl.client.progress import say
@@ -62,8 +63,8 @@ class FederatedRuntime(Runtime):
         collaborators: The sites' names. By default every enrolled site, sorted.
         director: In place of `identity`, OpenFL's dict: `director_node_fqdn` and `director_port`,
             and for TLS the files `cert_chain`, `api_private_key` and `api_cert`.
-        notebook_path: The saved notebook, if the flow is defined in one. Its `#| export` cells
-            are the source.
+        notebook_path: A saved notebook whose `#| export` cells are to be the source. Without it,
+            or without marks, the source is what the flow needs of all that the kernel has run.
         tls: Whether `director` is dialled with TLS; by default, if it names any of the files.
             Without TLS it must be on this machine.
         identity: The folder that `convoy join` made. By default `$CONVOY_IDENTITY`.
@@ -75,6 +76,11 @@ class FederatedRuntime(Runtime):
             the common libraries' and the flow's own. The error for a missing one names it.
         requirements: pip requirements, beside the packages that the source imports. A node
             installs what it lacks only if its settings have `install_requirements: true`.
+        files: Files, folders or patterns to send, such as `"labels.json"`. A step finds each by
+            its relative path, and beside `__file__`. They are read at each submission, are part
+            of the source that sites approve, and count towards its 16 MiB.
+        modules: Modules or packages to send though no `import` statement names them, such as
+            those that a step loads with `importlib`.
     """
 
     aggregator = AGGREGATOR
@@ -92,6 +98,8 @@ class FederatedRuntime(Runtime):
         prohibited_data_types: Types = None,
         trusted_types: Types = None,
         requirements: Iterable[str] = (),
+        files: Paths = (),
+        modules: Modules = (),
     ) -> None:
         if policy is not None and not isinstance(policy, Policy):
             raise TypeError(
@@ -107,6 +115,7 @@ class FederatedRuntime(Runtime):
         self._type_rule = type_rule(allowed_data_types, prohibited_data_types)
         self._trusted = type_names("trusted_types", trusted_types) or []
         self._requirements = [requirements] if isinstance(requirements, str) else list(requirements)
+        self._extras = Extras.parse(files, modules)
         self._identity_folder = identity
         self._director = None if director is None else _Director.parse(director, tls)
 
@@ -248,6 +257,7 @@ class FederatedRuntime(Runtime):
             self._trusted,
             self.notebook_path,
             self._requirements,
+            self._extras,
         )
 
     @cached_property

@@ -33,6 +33,7 @@ class Terms:
     trusted_types: list[str]
     notebook_path: Path | None
     requirements: list[str]
+    extras: collect.Extras = collect.NO_EXTRAS
 
 
 class Shipment:
@@ -48,7 +49,8 @@ class Shipment:
         self._code = analysis.code_of(self._class)
         self._terms = terms
         self._blob_store = BlobStore(folder, at_node=False)
-        self._finder = ModuleFinder()
+        self._finder = ModuleFinder(terms.extras.modules)
+        self._unsent: list[str] = []  # a notice for each file or module that stays behind
         self._main = self._class.__module__
         self._vocabulary = Vocabulary(self._main, self._finder.is_own, (), terms.trusted_types)
 
@@ -70,6 +72,8 @@ class Shipment:
             notebook_path=terms.notebook_path,
             requirements=terms.requirements,
             trusted_types=terms.trusted_types,
+            extras=terms.extras,
+            notify=self._unsent.append,
         )
         script_on_nodes = bundle.main if self._main == "__main__" else SCRIPT_MODULE
         return Experiment(
@@ -83,7 +87,7 @@ class Shipment:
         )
 
     def notices(self, experiment: Experiment) -> list[str]:
-        """What the user should know: the joins that need every site, and the outside values."""
+        """What the user should know: the joins that need every site, and what is sent or not."""
         notices = [
             advice.at_submission(join, doubt)
             for join, doubt in verdict.positional_joins(self._class).items()
@@ -91,7 +95,9 @@ class Shipment:
         if values := experiment.bundle.values:
             shown = (f"{key.partition(':')[2]} = {_short(text)}" for key, text in values.items())
             notices.append(f"Sending values set outside the top level: {listing(shown, 100)}")
-        return [experiment.bundle.with_cells(notice) for notice in notices]
+        if files := experiment.bundle.files:
+            notices.append(f"Sending files: {listing([file.path for file in files], 20)}")
+        return [experiment.bundle.with_cells(notice) for notice in [*notices, *self._unsent]]
 
     def _site_code(self, bundle: Bundle) -> str:
         lineage = {

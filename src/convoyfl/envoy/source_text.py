@@ -1,12 +1,13 @@
 """A run's code as text, for an operator to read before approving it."""
 
 import difflib
+import hashlib
 
-from convoyfl.protocol.messages import Bundle
+from convoyfl.protocol.messages import Bundle, File
 
 
 def as_text(bundle: Bundle) -> str:
-    """All of a bundle that will be executed or installed."""
+    """All of a bundle that will be executed, installed or written."""
     lines = [f"# flow: {bundle.main}.{bundle.flow_class}"]
     needed = [requirement for requirement in bundle.needs.values() if requirement]
     for requirement in [*bundle.requirements, *needed]:
@@ -20,7 +21,28 @@ def as_text(bundle: Bundle) -> str:
     if bundle.values:
         lines += ["", "# ===== set from outside the top level ====="]
         lines += [f"{name.replace(':', '.')} = {text}" for name, text in bundle.values.items()]
+    if bundle.generators:
+        lines += ["", "# ===== the states of random generators ====="]
+        lines += [f"{name.replace(':', '.')}: {text}" for name, text in bundle.generators.items()]
+    for file in bundle.files:
+        lines += ["", *_file_lines(file)]
     return "\n".join(lines)
+
+
+def _file_lines(file: File) -> list[str]:
+    """Text is shown whole, behind a bar so that it cannot pass for the end of the file."""
+    lines = [
+        f"# ===== file {file.path} =====",
+        f"# {len(file.data)} bytes, SHA-256 {hashlib.sha256(file.data).hexdigest()}",
+        *(f"# beside the modules as {name}" for name in file.beside if name != file.path),
+    ]
+    try:
+        text = file.data.decode()
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        return [*lines, "# It is not text. Loading it as a pickle would run whatever it holds."]
+    return [*lines, *(f"| {line}" for line in text.splitlines())]
 
 
 def changes(old: Bundle, new: Bundle, old_name: str, new_name: str) -> str:

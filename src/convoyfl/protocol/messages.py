@@ -24,10 +24,17 @@ DIGEST = re.compile(r"^[0-9a-f]{32}\Z")
 Digest = Annotated[str, Meta(pattern=DIGEST.pattern)]
 RunId = Annotated[str, Meta(pattern=r"^[0-9a-z][0-9a-z-]{0,63}\Z")]
 ModuleName = Annotated[str, Meta(pattern=r"^\w+(\.\w+)*\Z", max_length=250)]
+# No part of a file's path leads elsewhere, as `..` or one of a node's own hidden folders would. Nor
+# is it compiled code, which an import could pick up and an operator could not read.
+_PART = r"(?!\.\.?(/|\Z)|\.[^/]*convoyfl)[^/\\\x00-\x1f\x7f]{1,255}"
+_PATH = rf"({_PART}/)*{_PART}(?<!\.pyc)(?<!\.so)\Z"
+InnerPath = Annotated[str, Meta(pattern=f"^{_PATH}", max_length=1000)]
+NearbyPath = Annotated[str, Meta(pattern=rf"^(\.\./){{0,20}}{_PATH}", max_length=1000)]
 Count = Annotated[int, Meta(ge=0)]
 Percent = Annotated[int, Meta(ge=0, le=100)]
 Status = Literal["queued", "running", "completed", "failed", "stopped"]
 
+KERNEL = "notebook.ipynb"  # stands for the file of a module that was read from a running kernel
 ENDED = ("completed", "failed", "stopped")
 
 encode = msgspec.msgpack.Encoder().encode
@@ -109,6 +116,14 @@ class Module(Struct, frozen=True):
         return re.sub(re.escape(self.filename) + r'(?:("), line |:)(\d+)', in_cell, text)
 
 
+class File(Struct, frozen=True):
+    """One of the files that `files=` names."""
+
+    path: InnerPath  # in the steps' working folder
+    beside: list[NearbyPath]  # from the folder of the modules, which a node nests to allow for `..`
+    data: bytes
+
+
 class Bundle(Struct, frozen=True):
     """The code of a run."""
 
@@ -121,11 +136,26 @@ class Bundle(Struct, frozen=True):
     trusted_types: list[str] = []  # here, under the hash, since state can make a node call them
     values: dict[str, str] = {}  # "module:name" -> a literal, set from outside the top level
     numbers: dict[str, str] = {}  # "module:name" -> what the top level computed for the user
+    files: list[File] = []
+    generators: dict[str, str] = {}  # "module:name" -> a random generator's state after the import
 
     @property
     def source_hash(self) -> str:
-        """Names the code for approval and the audit trail, so it must resist forgery."""
-        return hashlib.sha256(encode(msgspec.structs.replace(self, numbers={}))).hexdigest()
+        """Names the code for approval and the audit trail, so it must resist forgery.
+
+        Stored approvals are found by it, so a field that format 1 lacks counts only if it is used.
+        """
+        fields = msgspec.structs.asdict(self)
+        fields["numbers"] = {}
+        # A kernel numbers a cell anew each time that it runs, and the code is the same.
+        fields["modules"] = [
+            msgspec.structs.replace(each, cells=[]) if each.filename == KERNEL else each
+            for each in self.modules
+        ]
+        for name in ("files", "generators"):
+            if not fields[name]:
+                del fields[name]
+        return hashlib.sha256(encode(fields)).hexdigest()
 
     def with_cells(self, text: str) -> str:
         """Turn a traceback's line numbers in a notebook's joined cells into cell and line."""

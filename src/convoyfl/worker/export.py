@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import msgspec
 
 from convoyfl.bundle.load import install, vocabulary_of
 from convoyfl.bundle.modules import ModuleFinder
+from convoyfl.bundle.working_files import put_in_place
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.disk.files import write_private
 from convoyfl.errors import StorageError
@@ -29,7 +30,11 @@ from convoyfl.recovery.keeper import saved_private_attributes
 def export(bundle: Bundle, own: OwnState, blobs: Path, out: Path) -> None:
     """The flow's own classes go into the pickle whole, so that its source is not needed either."""
     with tempfile.TemporaryDirectory() as folder:
-        install(bundle, Path(folder))
+        working = Path(folder, "work")  # the top level may read the files that came with it
+        working.mkdir()
+        put_in_place(bundle.files, working, Path(folder, "sent-files"))
+        with chdir(working):
+            install(bundle, Path(folder, "source"))
         sys.path += [*own.import_path, os.getcwd()]
         attributes = saved_private_attributes(
             own, BlobStore(blobs, at_node=False), vocabulary_of(bundle)

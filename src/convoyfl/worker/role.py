@@ -8,6 +8,7 @@ from typing import Any
 
 from convoyfl import limits
 from convoyfl.bundle.load import differing_numbers, install, vocabulary_of
+from convoyfl.bundle.working_files import put_in_place
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
@@ -22,6 +23,7 @@ from convoyfl.worker.reporting import source_words, without_quoted
 from convoyfl.worker.sources import participant_from
 
 _SITE_COPIES = 1024 * limits.MIB  # of each round's new files, read into memory and not mapped
+_SENT_FILES = "sent-files"  # in the run's folder; see `put_in_place`
 
 
 class Role(ABC):
@@ -38,6 +40,7 @@ class Role(ABC):
         self._vocabulary = vocabulary_of(bundle)
         self._runtime = RuntimeView(experiment.sites)
         self._guard = Guard([setup.site_rule, experiment.type_rule], bundle.main)
+        put_in_place(bundle.files, Path.cwd(), Path(setup.blobs).parent / _SENT_FILES)
         self._own = OwnStateKeeper(self._import, self._blob_store, self._vocabulary, _terms(setup))
         self._flow: FLSpec = self._own.flow
         self._class = type(self._flow)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 
 from convoyfl.bundle import collect, uses
-from convoyfl.bundle.collect import OwnModules
+from convoyfl.bundle.collect import NO_EXTRAS, Extras, OwnModules
 from convoyfl.bundle.load import get_globals
 from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.flow.analysis import code_of
@@ -34,12 +34,13 @@ class Taught:
 class Courier:
     """Wraps one run's objects, and notes in `lessons` the code that they turn out to need."""
 
-    def __init__(self, flow_class: type, taught: Taught) -> None:
+    def __init__(self, flow_class: type, taught: Taught, extras: Extras = NO_EXTRAS) -> None:
         self.lessons: list[Lesson] = []
         self.numbers: dict[int, int] = {}  # of the classes sent by value in this run, by `id`
         self._flow = code_of(flow_class)
         self._taught = taught
-        self._finder = ModuleFinder()
+        self._extras = extras
+        self._finder = ModuleFinder(extras.modules)
         self._definitions: dict[int, type | FunctionType] = {}  # the user's, met in any parcel
         self._modules: set[str] = set()  # the user's, which an actor must be able to import
 
@@ -59,9 +60,14 @@ class Courier:
             lesson.classes = Wrapper(self.numbers).wrap(classes)
             self.numbers |= {number: number for number in classes}
             parcel = Wrapper(self.numbers).wrap(value)
-        if self._modules and known_before != (len(self._modules), len(self._definitions)):
+        has_source = self._modules or self._extras.modules
+        if has_source and known_before != (len(self._modules), len(self._definitions)):
             lesson.source = collect.own_modules(
-                self._flow, self._finder, sorted(self._modules), self._definitions.values()
+                self._flow,
+                self._finder,
+                sorted(self._modules),
+                self._definitions.values(),
+                self._extras,
             )
             # Those of earlier runs go too: the actors hold them, and the user may have reset them.
             self._taught.globals.update(lesson.source.values)
