@@ -7,6 +7,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import io
 import logging
 import pathlib
@@ -39,7 +40,9 @@ from sklearn import (
     svm,
 )
 
+from convoyfl.codec.copying import copy_state
 from convoyfl.codec.encoder import pack
+from convoyfl.codec.refusal import Refused
 from convoyfl.protocol.messages import files_of
 
 
@@ -283,24 +286,50 @@ def test_a_model_its_optimizer_and_its_schedule_stay_linked(trip):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_hugging_face_models_travel(trip):
-    import peft
-    import transformers
+@pytest.mark.parametrize("name", ["quint8", "qint8", "qint32", "quint4x2", "quint2x4"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 5), (2, 4, 3, 3)])
+def test_quantised_tensors_keep_their_type_shape_and_values(trip, name, shape):
+    dtype, data = getattr(torch, name), torch.rand(shape)
+    tensors = [torch.quantize_per_tensor(data, 0.3, 1, dtype)]
+    if shape == (3, 5) and name != "qint32":
+        scales = torch.tensor([0.1, 0.2, 0.3])
+        tensors.append(torch.quantize_per_channel(data, scales, scales * 2, 0, dtype))
+    tensors[0].note = "calibrated"
+    for tensor in tensors:
+        back = trip(tensor)
+        assert (back.dtype, back.shape, back.qscheme()) == (dtype, shape, tensor.qscheme())
+        assert torch.equal(back.dequantize(), tensor.dequantize()) and vars(back) == vars(tensor)
 
-    small = {"vocab_size": 20, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 8}
-    bert = transformers.BertForSequenceClassification(transformers.BertConfig(**small))
-    gpt = transformers.GPT2LMHeadModel(transformers.GPT2Config(**small))
-    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**small, intermediate_size=8))
-    tokens = torch.tensor([[1, 2, 3]])
-    for model in (bert, gpt, peft.get_peft_model(llama, peft.LoraConfig(task_type="CAUSAL_LM"))):
-        expected = model.eval()(tokens, output_hidden_states=True).logits
-        assert torch.equal(trip(model)(tokens).logits, expected)
-    back = trip(gpt)
-    assert back.lm_head.weight is back.transformer.wte.weight
-    optimizer = torch.optim.AdamW(bert.parameters())
-    assert (
-        trip(transformers.get_linear_schedule_with_warmup(optimizer, 2, 9)).lr_lambdas[0](1) == 0.5
-    )
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_that_cannot_arrive_whole_is_refused(trip):
+    packed = torch.quantize_per_tensor(torch.rand(4, 4), 0.1, 0, torch.quint4x2)
+    for tensor, cure in (
+        (packed[1:], "whole"),
+        (packed.T, "whole"),
+        (torch.ones(2).to_mkldnn(), "dense"),
+    ):
+        with pytest.raises(Refused, match=cure):
+            trip(tensor)
+
+
+def test_torchs_constants_and_generated_functions_travel(trip):
+    values = [torch.channels_last, torch.per_channel_symmetric, torch.nn.functional.max_pool2d]
+    assert trip(values) == values
+    activation = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+    assert trip(activation)(torch.ones(1)) == activation(torch.ones(1))
+
+
+class Proximal(torch.optim.SGD):
+    def __init__(self, parameters, pull):
+        super().__init__(parameters, 0.1)
+        self.pull = pull
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_optimizer_keeps_the_attributes_that_its_class_adds(trip):
+    optimizer = Proximal(torch.nn.Linear(1, 1).parameters(), 0.5)
+    assert trip(optimizer).pull == copy_state({"x": optimizer})["x"].pull == 0.5
 
 
 def test_cycles_and_shared_objects_keep_their_shape(trip):

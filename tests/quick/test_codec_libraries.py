@@ -19,7 +19,7 @@ ELSEWHERE = {
     "linux/trackers.py": "the process that tidies up torch's shared memory",
     "local/ray/actor.py": "a site's seeds",
     "local/ray/sites.py": "a site's seeds",
-    "text.py": "the usual short names of packages, for hints",
+    "protocol/names.py": "the usual short names of packages, for hints",
     "demo/": "a flow like any user's",
 }
 

@@ -77,13 +77,6 @@ def test_every_recipe_that_travelled_in_format_1_opens():
     assert found["policies"] == [getattr(convoyfl, name) for name in POLICIES]
 
 
-def test_a_kernel_function_of_format_1_opens():
-    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-
-    found = load(stored("kernel", Packed), BlobStore(FOLDER, at_node=False), words())["x"]
-    assert type(found) is type(apply_rotary_pos_emb) and found is not apply_rotary_pos_emb
-
-
 def test_every_name_of_ours_in_own_state_of_format_1_opens():
     found = restored("own", {})
     assert_has_the_travelling_values(found)

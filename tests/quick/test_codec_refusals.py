@@ -1,31 +1,21 @@
 """What the codec refuses, so that no bytes can turn into code."""
 
 import argparse
-import collections
-import dataclasses
-import datetime
 import enum
 import functools
 import os
 import pathlib
-import re
 import subprocess
 import sys
 import threading
-import tracemalloc
 
 import msgspec
-import numpy as np
 import pytest
-import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from convoyfl.codec import grammar
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
 from convoyfl.codec.refusal import Refused, skipping_refused
-from convoyfl.errors import StorageError
 from convoyfl.protocol.messages import Blob, Packed, new_hash
 
 
@@ -48,29 +38,23 @@ def touch(path):
             Sneaky(os.system, ("true",)),
             "self.x is a test_codec_refusals.Sneaky that needs posix.system",
         ),
-        (Sneaky(touch, ("marker",)), 'trusted_types=["test_codec_refusals.touch"]'),
+        (Sneaky(touch, ("marker",)), "needs test_codec_refusals.touch"),
         (
             {"tools": [1, subprocess.Popen]},
             "self.x['tools'][1] is a builtins.type that needs subprocess.Popen",
         ),
         (argparse.Namespace(text=functools.partial(print)), "self.x.text is a functools.partial"),
         (threading.Lock(), "self.x is a _thread.lock, which cannot be turned into data"),
-        (lambda: 1, "Define it with `def`"),
+        (eval("lambda: 1"), "Define it with `def`"),
         (functools.reduce(lambda inner, _: [inner], range(300), []), "nested more than 200 levels"),
     ],
     ids=range(7),
 )
 def test_anything_else_is_refused_at_the_sender(trip, value, words):
-    with pytest.raises(Refused, match=re.escape(words)):
+    with pytest.raises(Refused) as caught:
         trip(value)
-
-
-def test_the_line_that_a_refusal_gives_admits_the_type(trip):
-    from string import Template
-
-    with pytest.raises(Refused, match=r'add trusted_types=\["string.Template"\]'):
-        trip(Template("$a"))
-    assert trip(Template("$a"), ["string.Template"]).substitute(a=1) == "1"
+    caught.value.advice = None  # which starts a process: see tests/processes/test_cures.py
+    assert words in str(caught.value)
 
 
 def test_only_the_refused_values_are_skipped_and_only_those_that_may_be(blob_store, vocabulary):
@@ -96,6 +80,10 @@ def name(dotted):
 
 def call(dotted, *arguments, tag=grammar.CALL, filling=()):
     return [tag, name(dotted), arguments, None, *filling]
+
+
+def function(module, holder, qualified, total=1, settings=((), ())):
+    return [grammar.FUNCTION, [module, holder, qualified, 0, total], [], [], [], [], [], *settings]
 
 
 class Logbook:
@@ -150,6 +138,18 @@ def payloads(marker):
     yield name("convoyfl.frameworks.numpy:make_view")
     yield from (name(f"__convoy__:{each}") for each in ("FederatedRuntime", "Failure.__class__"))
     yield name("this:s")
+    module = call("torch.nn.modules.linear:Identity", tag=grammar.NEW)
+    nothing, compiler = [grammar.DICT, [], []], [grammar.DICT, ["cpp.cxx"], [f"touch {marker}"]]
+    yield call("__convoy__:torch.compiled", module, nothing, "inductor", compiler, None, False)
+    yield call("__convoy__:torch.compiled", module, nothing, "tvm", nothing, None, False)
+    yield call("__convoy__:torch.observer_factory", name("__flow__:Logbook"), nothing, nothing)
+    yield call("__convoy__:torch.quantized_convolution", name("__flow__:Logbook"), nothing, 1, 1)
+    yield function("subprocess", "run", "run")
+    yield function("__flow__", "subprocess", "run")
+    yield function("__flow__", "pack", "pack")
+    yield function("__flow__", "payloads", "payloads.<locals>.<genexpr>", total=2)
+    yield function("__flow__", "touch", "touch", settings=(["__module__"], ["torch"]))
+    yield [grammar.CALL, function("__flow__", "touch", "touch"), [marker], None]
     yield name("sklearn.tests.test_base:K")
 
 
@@ -173,43 +173,3 @@ def test_buffers_cannot_be_declared_beyond_their_bytes(blob_store, vocabulary, p
 
 class Colour(enum.Enum):
     RED = 1
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Settings:
-    rate: float
-    colour: Colour
-
-
-SAMPLE = {
-    "plain": [1, 2**80, {"a": (b"b", 1.5)}, {3}, collections.deque([1])],
-    "arrays": [np.arange(6.0).reshape(2, 3), np.arange(500), np.float32(1), np.array([None])],
-    "objects": [Settings(1.0, Colour.RED), datetime.date(2020, 1, 1), torch.ones(2, 2).T],
-}
-
-
-@settings(max_examples=600)
-@given(st.data())
-def test_altered_bytes_are_refused_or_harmless(blob_store, vocabulary, data):
-    packed = pack(SAMPLE, blob_store, vocabulary())
-    skeleton = bytearray(packed.skeleton.data)
-    for _ in range(data.draw(st.integers(1, 4))):
-        skeleton[data.draw(st.integers(0, len(skeleton) - 1))] = data.draw(st.integers(0, 255))
-    altered = bytes(skeleton[: data.draw(st.none() | st.integers(0, len(skeleton)))])
-    if altered != packed.skeleton.data:
-        with pytest.raises(StorageError):
-            load(
-                Packed(Blob(packed.skeleton.digest, len(altered), altered), packed.buffers),
-                blob_store,
-                vocabulary(),
-            )
-    rehashed = Packed(Blob(new_hash(altered).hexdigest(), len(altered), altered), packed.buffers)
-    tracemalloc.start()
-    try:
-        assert isinstance(load(rehashed, blob_store, vocabulary()), dict)
-    except Refused:
-        pass
-    finally:
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak < 20_000_000

@@ -1,5 +1,6 @@
 """Asks about classes by name, so that their libraries need not be imported."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -15,6 +16,19 @@ def per_type(function: Callable[[type], T]) -> Callable[[type], T]:
 def dotted(value: Any) -> str:
     """The full name of a class or function."""
     return f"{value.__module__}.{value.__qualname__}"
+
+
+def loaded(name: str) -> Any:
+    """What a dotted name stands for among the modules already imported, or None."""
+    module = name
+    attributes: list[str] = []
+    while module and module not in sys.modules:
+        module, _, last = module.rpartition(".")
+        attributes.insert(0, last)
+    found: Any = sys.modules.get(module or "builtins")
+    for attribute in attributes:
+        found = getattr(found, attribute, None)
+    return found
 
 
 def has_base(kind: type, *names: str) -> bool:

@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Mapping
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import libraries
+from convoyfl.codec import closures, libraries
 from convoyfl.codec.classes import dotted
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.walk import ATOMS, walk
@@ -39,16 +40,32 @@ def copy_for_join(values: Mapping[str, Any]) -> dict[str, Any]:
     gradients reaching the join, and on keeping a handle such as an open file at a site.
     """
     memo: dict[int, Any] = {}
-    copied = {}
-    for name, value in values.items():
-        finished = len(memo)
-        try:
-            copied[name] = deep_copy(value, memo, gradients=True)
-        except _UNCOPYABLE:
-            copied[name] = value
-            while len(memo) > finished:  # forget the copies that were left half made
-                memo.popitem()
-    return copied
+    return {name: _copy_or_share(value, memo, gradients=True) for name, value in values.items()}
+
+
+def _copy_or_share(value: Any, memo: dict[int, Any], gradients: bool) -> Any:
+    finished = len(memo)
+    try:
+        return deep_copy(value, memo, gradients)
+    except _UNCOPYABLE:
+        while len(memo) > finished:  # forget the copies that were left half made
+            memo.popitem()
+        return value
+
+
+def _copy_closure(function: FunctionType, memo: dict[int, Any], gradients: bool) -> None:
+    """`copy.deepcopy` would share it, and with it whatever it has captured."""
+    cells = closures.cells_of(function)
+    new = {name for name, cell in cells.items() if id(cell) not in memo}
+    copies = {name: memo.setdefault(id(cell), CellType()) for name, cell in cells.items()}
+    definition = closures.Definition(function.__code__, function.__globals__, imports={})
+    copied = memo[id(function)] = definition.function(copies)
+    for name, each in closures.captured_by(function).items():
+        if name in new:
+            content = each if closures.is_flow(each) else _copy_or_share(each, memo, gradients)
+            copies[name].cell_contents = content
+    for name, each in closures.settings_of(function).items():
+        setattr(copied, name, _copy_or_share(each, memo, gradients))
 
 
 def deep_copy(value: Any, memo: dict[int, Any], gradients: bool = False) -> Any:
@@ -69,6 +86,8 @@ def deep_copy(value: Any, memo: dict[int, Any], gradients: bool = False) -> Any:
             mapping[key] = deep_copy(item, memo, gradients)
     else:
         for part in list(walk(value, enter=lambda part: id(part) not in memo)):
+            if id(part) not in memo and closures.is_users_closure(part):
+                _copy_closure(part, memo, gradients)
             for adapter in libraries.of_type(type(part)):
                 if id(part) not in memo:
                     adapter.prepare_copy(part, memo, gradients)

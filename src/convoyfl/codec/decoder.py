@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import grammar, libraries
+from convoyfl.codec import closures, grammar, libraries
 from convoyfl.codec.blob_store import BlobStore, Bytes
 from convoyfl.codec.buffers import unpack
 from convoyfl.codec.refusal import Refused
@@ -92,6 +92,8 @@ class Decoder:
             return container
         elif tag in (grammar.NEW, grammar.CALL):
             return self._object(*node)
+        elif tag == grammar.FUNCTION:
+            return self._function(*node[1:])
         else:
             value = self._immutable(*node)
         self._objects.append(value)
@@ -104,7 +106,8 @@ class Decoder:
             raise Refused(
                 None,
                 f"needs {error.args[0]}, which is not installed here or not known to be plain "
-                "data. Install it, or name it in the runtime's trusted_types.",
+                "data. Install the version of it that the sender has. If the run was submitted "
+                "with trusted_types, give the same here.",
             ) from None
 
     def may_build(self, make: Any, tag: int) -> bool:
@@ -145,6 +148,52 @@ class Decoder:
             array = np.ndarray(shape, dtype, data, order=order)
             return array.copy(order)
         return np.ndarray(shape, dtype, self._buffer(data), order=order)
+
+    def _function(
+        self, place: Any, variables: Any, cell_nodes: Any, imported: Any, *filling: Any
+    ) -> Any:
+        """A new function around code that this process has already. Nothing calls it here."""
+        reference = closures.Reference(*place)
+        cells = dict(zip(variables, map(self._cell, cell_nodes), strict=True))
+        try:
+            definition = self.vocabulary.definition(reference)
+            function = definition.function(cells)
+            imports = {name: definition.imports[name] for name in imported}
+        except LookupError:
+            self._objects.append(stand_in := self._stand_in(reference))
+            self._items([*filling[1], *filling[3]])  # later nodes may refer to these
+            return stand_in
+        self._objects.append(function)
+        for name, statement in imports.items():
+            cells[name].cell_contents = statement.run()
+        captured, contents, settings, values = filling
+        for name, item in zip(captured, self._items(contents), strict=True):
+            cells[name].cell_contents = item
+        for name, item in zip(settings, self._items(values), strict=True):
+            if name not in closures.SETTINGS:
+                raise TypeError("it sets what a function may not be given")
+            setattr(function, name, item)
+        return function
+
+    def _cell(self, node: list[Any]) -> types.CellType:
+        if node == [grammar.CELL]:
+            self._objects.append(types.CellType())
+        cell = self._objects[-1] if node == [grammar.CELL] else self.node(node)
+        if type(cell) is not types.CellType:
+            raise TypeError("a function's variable is not a cell")
+        return cell
+
+    def _stand_in(self, reference: closures.Reference) -> Any:
+        """Only a process that reads a run without having its source has one."""
+        try:
+            return self.vocabulary.find(reference.module, f"the function {reference.name}")
+        except LookupError:
+            raise Refused(
+                None,
+                f"needs {reference.name}, which is not in the source here as it was at the sender. "
+                "Undo any edit that added or removed a function of that name, or that made it "
+                "use another variable from around it.",
+            ) from None
 
     def _object(self, tag: int, make: Any, arguments: Any, keywords: Any, *filling: Any) -> Any:
         make, *arguments, keywords = self._items([make, *arguments, keywords])

@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convoyfl import limits
-from convoyfl.codec import grammar, libraries, names
+from convoyfl.codec import closures, grammar, libraries, names
 from convoyfl.codec.adapter import Adapter
 from convoyfl.codec.blob_store import BlobStore, Bytes
 from convoyfl.codec.buffers import IN_SKELETON, Packer
-from convoyfl.codec.classes import dotted
+from convoyfl.codec.classes import dotted, loaded
 from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.guard import Guard
-from convoyfl.codec.refusal import Refused
+from convoyfl.codec.refusal import Refused, Untrusted
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.codec.walk import ATOMS
 from convoyfl.protocol.messages import Packed
@@ -31,7 +31,7 @@ _SEQUENCES: dict[type, int] = {
     list: grammar.LIST,
     set: grammar.SET,
 }
-_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc)
+_NAMED = (type, types.BuiltinFunctionType, np.ufunc)
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 _NEW_WITH_KEYWORDS = copyreg.__newobj_ex__  # type: ignore[attr-defined]
 _module_of = pickle.whichmodule  # type: ignore[attr-defined]
@@ -61,11 +61,21 @@ def pack(
     vocabulary: Vocabulary,
     guard: Guard | None = None,
 ) -> Packed:
-    """Encode values for another node. Raises `Refused` for any that may not travel."""
+    """Encode values for another node.
+
+    Raises `Refused` for the first that may not travel. Its text names the others too.
+    """
 
     def attempt(careful: bool) -> Packed:
         packer = Packer(blob_store)
-        return packer.finish(Encoder(packer, vocabulary, guard, careful).attributes(values))
+        try:
+            tree = Encoder(packer, vocabulary, guard, careful).attributes(values)
+        except Refused as refused:
+            from convoyfl.codec.advice import Advice  # which is built on this module
+
+            refused.advice = Advice(refused, values, vocabulary)
+            raise
+        return packer.finish(tree)
 
     try:
         return attempt(careful=False)
@@ -146,6 +156,8 @@ class Encoder:
 
     def other(self, value: Any, depth: int) -> Any:
         """The node for anything but a plain array, container or atom."""
+        if type(value) is types.FunctionType:
+            return self.function(value, depth)
         if isinstance(value, _NAMED):
             return self.name(value, getattr(value, "__qualname__", value.__name__))
         for adapter in libraries.of_type(type(value)):
@@ -155,8 +167,64 @@ class Encoder:
             return self.from_recipe(value, recipe, depth)
         return self._reduced(value, self.reduce(value), depth)
 
+    def function(self, value: types.FunctionType, depth: int) -> Any:
+        """By name if that leads to it, and otherwise as a reference into the source."""
+        named = closures.under_its_name(value)
+        if named is not value:
+            if reference := self.vocabulary.refer(value):
+                return self._closure(value, reference, depth)
+            if named and closures.name_of(value.__code__) != value.__qualname__:
+                raise Refused(
+                    value,
+                    f"is a library's wrapper around {value.__qualname__}, and would arrive without "
+                    "it. Send the plain function, and wrap it in the step that calls it.",
+                )
+        return self.name(value, value.__qualname__)
+
+    def _closure(self, value: types.FunctionType, reference: closures.Reference, depth: int) -> Any:
+        """Cells are numbered before their contents, which may lead back to the function."""
+        cells = closures.cells_of(value)
+        captured = closures.captured_by(value)
+        imports = self.vocabulary.definition(reference).imports
+        contents = {}
+        imported = []
+        cell_nodes = []
+        for name, cell in cells.items():
+            if id(cell) in self._numbers:  # it is shared with a function that came earlier
+                cell_nodes.append([grammar.REF, self._numbers[id(cell)]])
+                continue
+            self.remember(cell)
+            cell_nodes.append([grammar.CELL])
+            if name not in captured:
+                continue
+            if closures.is_flow(captured[name]):
+                raise Refused(
+                    value,
+                    f"is a function that uses `{name}`, and the flow itself cannot travel. Give it "
+                    "the values that it needs, as in `lambda epoch, rate=self.rate: rate**epoch`.",
+                )
+            if name in imports and loaded(imports[name].bound) is captured[name]:
+                imported.append(name)
+            else:
+                contents[name] = captured[name]
+        self.remember(value)
+        filling = self._parts(value, contents, depth, ".<captured>.{}")
+        filling += self._parts(value, closures.settings_of(value), depth, ".{}")
+        return [grammar.FUNCTION, list(reference), list(cells), cell_nodes, imported, *filling]
+
+    def _parts(self, owner: Any, parts: dict[str, Any], depth: int, form: str) -> list[Any]:
+        try:
+            return [list(parts), self._items(parts.values(), depth)]
+        except Refused as refused:
+            refused.within(owner, parts.items(), form)
+            raise
+
     def recipe(self, value: Any) -> Recipe | None:
-        for adapter in (*libraries.of_type(type(value)), libraries.adapter("python")):
+        adapters = libraries.of_type(type(value))
+        if type(value) is functools.partial and type(value.func) is types.BuiltinFunctionType:
+            # Only its library knows which arguments a function written in C may be given.
+            adapters = libraries.of_module(value.func.__module__ or "")
+        for adapter in (*adapters, libraries.adapter("python")):
             if recipe := adapter.recipe(value):
                 return recipe
         return None
@@ -197,11 +265,7 @@ class Encoder:
         for adapter in libraries.of_module(module):
             name = adapter.name_of(value) or name
         if "<" in name:
-            raise Refused(
-                value,
-                f"needs {name}, which other nodes cannot find by name. Define it with `def` or "
-                "`class` at the top level of the flow's source.",
-            )
+            raise self._nameless(value, module, name)
         stored_module, stored_name = names.to_store(module, name)
         try:
             self.vocabulary.find(stored_module, stored_name)
@@ -227,6 +291,8 @@ class Encoder:
         has_state_setter = any(filling[3:])  # a function that the decoder would have to call
         if not self.may_build(make, tag) or has_state_setter:
             needed = make if hasattr(make, "__qualname__") else type(value)
+            if "<" in needed.__qualname__:
+                raise self._nameless(value, needed.__module__, needed.__qualname__)
             raise self._untrusted(value, dotted(needed))
         outside = self._in_object
         self._in_object = outside or _hides_its_parts(value)
@@ -263,11 +329,16 @@ class Encoder:
         kind = names.public_spelling(dotted(type(value)))
         needed = names.public_spelling(needed)
         subject = f"is a {kind}" if needed == kind else f"is a {kind} that needs {needed}"
-        return Refused(
-            value,
-            f"{subject}, which is not known to be plain data. If every node may load it, add "
-            f'trusted_types=["{needed}"] to the runtime.',
-        )
+        return Untrusted(value, f"{subject}, which is not known to be plain data.", needed)
+
+    def _nameless(self, value: Any, module: str, name: str) -> Refused:
+        if self.vocabulary.is_own(module):
+            problem = f"needs {name}, which other nodes cannot find in the source that they get."
+            cure = "Define it with `def` or `class` at the top level of the flow's source."
+        else:
+            problem = f"needs {module}.{name}, which that library makes as it runs."
+            cure = "Send its weights or other plain data, and build it in the step that uses it."
+        return Refused(value, f"{problem} {cure}")
 
     def _items(self, items: Iterable[Any], depth: int) -> list[Any]:
         atoms = self._atoms

@@ -24,6 +24,8 @@ NAME = 11  # module, qualified name
 NEW = 12  # class, arguments, keywords, then the filling: items, keys, values, state
 CALL = 13  # callable, arguments, keywords, then the filling
 LOCAL = 14  # anything; only in a node's own state
+FUNCTION = 15  # a `closures.Reference`, variables, their cells, those imported, contents, settings
+CELL = 16  # nothing: the first FUNCTION that has it fills it
 
 FLOW_MODULE = "__flow__"  # stands for the flow's module, so that renaming it keeps a run resumable
 SCRIPT_MODULE = "__script__"  # stands for the user's `__main__`, where that is another module

@@ -1,9 +1,11 @@
 """Applies a guard to values that stay in this process, as if they were being sent."""
 
+from types import FunctionType
 from typing import Any
 
 from numpy.typing import NDArray
 
+from convoyfl.codec import closures
 from convoyfl.codec.encoder import Discard, Encoder
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
@@ -22,6 +24,14 @@ class Inspector(Encoder):
 
     def other(self, value: Any, depth: int) -> Any:
         return None if is_tensor_type(type(value)) else super().other(value, depth)
+
+    def function(self, value: FunctionType, depth: int) -> Any:
+        if closures.is_users_closure(value):
+            self.remember(value)
+            captured = closures.captured_by(value).items()
+            sent = {name: each for name, each in captured if not closures.is_flow(each)}
+            self._parts(value, sent, depth, ".<captured>.{}")
+            self._parts(value, closures.settings_of(value), depth, ".{}")
 
     def name(self, value: Any, name: str) -> Any:
         return None

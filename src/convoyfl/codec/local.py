@@ -8,6 +8,7 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from convoyfl.codec import grammar, libraries, names
 from convoyfl.codec.blob_store import Bytes
 from convoyfl.codec.classes import dotted
 from convoyfl.codec.decoder import Decoder
-from convoyfl.codec.encoder import Encoder
+from convoyfl.codec.encoder import Discard, Encoder
 from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary
@@ -26,7 +27,11 @@ Key = tuple[str, int, str]  # a private attribute, a position in it, and the typ
 
 
 class LocalEncoder(Encoder):
-    """Has no allow-list, and pickles by value what has no name."""
+    """Has no allow-list, and pickles by value what has no name.
+
+    With `Discard` for its sink it serves to count objects as storage format 1 did, and so passes
+    over the recipes that that format lacked.
+    """
 
     def array(self, value: NDArray[Any], depth: int) -> Any:
         base = value.base
@@ -38,10 +43,14 @@ class LocalEncoder(Encoder):
         return super().array(value, depth)
 
     def recipe(self, value: Any) -> Recipe | None:
-        for adapter in libraries.of_type(type(value)):
-            if recipe := adapter.local_recipe(value):
-                return recipe
-        return super().recipe(value)
+        local = (adapter.local_recipe(value) for adapter in libraries.of_type(type(value)))
+        recipe = next(filter(None, local), None) or super().recipe(value)
+        if recipe and isinstance(self._sink, Discard) and not names.was_in_format_1(recipe.make):
+            return None
+        return recipe
+
+    def function(self, value: FunctionType, depth: int) -> Any:
+        return self.name(value, value.__qualname__)
 
     def reduce(self, value: Any) -> Any:
         reduced = super().reduce(value)

@@ -93,6 +93,12 @@ def id_of(module: str, name: str) -> str | None:
     return stable_id and stable_id + dot + rest
 
 
+def was_in_format_1(make: Any) -> bool:
+    """Whether that format's recipes had this constructor."""
+    stable_id = id_of(*to_store(make.__module__, make.__qualname__))
+    return any(stable_id in ids.values() for ids in _FORMAT_1.values())
+
+
 def find(stable_id: str) -> Any:
     """The object with this id. Raises AttributeError or ImportError if there is none here."""
     if library := libraries.library_in(stable_id):

@@ -15,6 +15,8 @@ class Refused(FlowError):
         super().__init__(problem)
         self.problem = problem
         self.path: list[tuple[str, object]] = []
+        # Gives the sentences that follow, which take time to work out. It gets `public_words`.
+        self.advice: Callable[[Container[object] | None], str] | None = None
         self._child = value
 
     @property
@@ -45,10 +47,19 @@ class Refused(FlowError):
             return form.format(key)
 
         where = "".join(part(form, key) for form, key in self.path)
-        return f"self{where} {self.problem}"
+        advice = self.advice(public_words) if self.advice else ""
+        return f"self{where} {self.problem} {advice}".rstrip()
 
     def __str__(self) -> str:
         return self.describe()
+
+
+class Untrusted(Refused):
+    """A value that needs a class or function which is not admitted. `advice` gives the cure."""
+
+    def __init__(self, value: object, problem: str, needed: str) -> None:
+        super().__init__(value, problem)
+        self.needed = needed
 
 
 def skipping_refused(

@@ -22,9 +22,11 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import libraries, names
+from convoyfl.codec import closures, libraries, names
 from convoyfl.codec.adapter import Adapter
 from convoyfl.codec.classes import dotted as dotted
+from convoyfl.codec.classes import loaded as loaded
+from convoyfl.codec.closures import Definition, Reference
 from convoyfl.codec.grammar import FLOW_MODULE, SCRIPT_MODULE
 
 # Those of our public names that a state may hold without being trusted. All are plain data.
@@ -63,19 +65,6 @@ def _our_id(value: Any) -> str | None:
     return name if module == names.OURS else None
 
 
-def loaded(name: str) -> Any:
-    """What a dotted name stands for among the modules already imported, or None."""
-    module = name
-    attributes: list[str] = []
-    while module and module not in sys.modules:
-        module, _, last = module.rpartition(".")
-        attributes.insert(0, last)
-    found: Any = sys.modules.get(module or "builtins")
-    for attribute in attributes:
-        found = getattr(found, attribute, None)
-    return found
-
-
 class Vocabulary:
     """The names that one run's states may use.
 
@@ -92,9 +81,15 @@ class Vocabulary:
     ) -> None:
         self.main = main
         self._is_own = is_own
-        self._imports = list(imports)
-        self._trusted = [names.public_spelling(name) for name in trusted]
+        self.imports = list(imports)
+        self.trusted = list(dict.fromkeys(map(names.public_spelling, trusted)))
         self._admitted: dict[tuple[str, str], Any] = {}
+        self._references: dict[tuple[str, types.CodeType], Reference] = {}
+        self._definitions: dict[Reference, Definition] = {}
+
+    def trusting(self, more: Iterable[str]) -> "Vocabulary":
+        """A new one with these names added to its `trusted_types`."""
+        return Vocabulary(self.main, self._is_own, self.imports, [*self.trusted, *more])
 
     def is_own(self, module: str) -> bool:
         return module == self.main or self._is_own(module)
@@ -114,9 +109,43 @@ class Vocabulary:
             self._admitted[key] = found
         return self._admitted[key]
 
+    def refer(self, function: types.FunctionType) -> Reference | None:
+        """How other nodes find a lambda or local function. None if they cannot, or may not."""
+        key = closures.module_of(function), function.__code__
+        if key not in self._references:
+            is_admitted = self._admits_code(key[0], closures.name_of(function.__code__))
+            is_in_module = getattr(sys.modules.get(key[0]), "__dict__", 0) is function.__globals__
+            if not (is_admitted and is_in_module and (found := closures.refer(function))):
+                return None
+            self._references[key] = found._replace(module=self.spell(found.module))
+        return self._references[key]
+
+    def definition(self, reference: Reference) -> Definition:
+        """The admitted code that a reference names. Raises LookupError for any other."""
+        if reference not in self._definitions:
+            name = self._unspelt(reference.module)
+            module = self._module(name) if self._admits_code(name, reference.name) else None
+            if module is None:
+                raise LookupError(reference.name)
+            self._definitions[reference] = closures.resolve(reference, vars(module))
+        return self._definitions[reference]
+
+    def found(self) -> dict[tuple[str, str], Any]:
+        """What `find` has given so far, by module and name."""
+        return dict(self._admitted)
+
     def named(self) -> list[Any]:
-        """The classes and functions that have been looked up so far."""
-        return list(self._admitted.values())
+        """The classes and functions that have been looked up so far.
+
+        A lambda or local function is named after the global that holds it, which nodes must have.
+        """
+        functions = []
+        for reference, definition in self._definitions.items():
+            cells = {name: types.CellType() for name in definition.code.co_freevars}
+            function = definition.function(cells)
+            function.__qualname__ = f"{reference.holder}.{function.__name__}"
+            functions.append(function)
+        return [*self._admitted.values(), *functions]
 
     def may_create(self, kind: Any) -> bool:
         """Whether the decoder may make an instance with `__new__`, and give it its state."""
@@ -139,7 +168,7 @@ class Vocabulary:
     def _find_ours(self, stable_id: str) -> Any:
         """The id is judged first: looking up a public name imports it, and some import gRPC."""
         library = libraries.library_in(stable_id)
-        is_trusted = f"convoyfl.{stable_id}" in self._trusted
+        is_trusted = f"convoyfl.{stable_id}" in self.trusted
         try:
             if library and stable_id in libraries.adapter(library).constructors:
                 return names.find(stable_id)
@@ -149,11 +178,16 @@ class Vocabulary:
             raise LookupError(f"{library} ({error})") from None
         raise LookupError(stable_id if library else f"convoyfl.{stable_id}")
 
-    def _find_in(self, module: str, name: str) -> Any:
+    def _unspelt(self, module: str) -> str:
         if module == FLOW_MODULE:
-            module = self.main
-        elif module == SCRIPT_MODULE and self.is_own("__main__"):
-            module = "__main__"
+            return self.main
+        return "__main__" if module == SCRIPT_MODULE and self.is_own("__main__") else module
+
+    def _admits_code(self, module: str, name: str) -> bool:
+        return self.is_own(module) or _is_listed("values", f"{module}.{name}")
+
+    def _find_in(self, module: str, name: str) -> Any:
+        module = self._unspelt(module)
         if (module, name) == ("builtins", "NoneType"):
             return type(None)
         found: Any = self._module(module)
@@ -196,14 +230,14 @@ class Vocabulary:
         return any(
             value is trusted
             or (isinstance(value, type) and isinstance(trusted, type) and trusted in value.__mro__)
-            for trusted in map(loaded, self._trusted)
+            for trusted in map(loaded, self.trusted)
         )
 
     def _module(self, name: str) -> types.ModuleType | None:
         """It is imported only if it is trusted, listed, the user's, or imported by the flow."""
         package = name.partition(".")[0]
         try:
-            for trusted in self._trusted:
+            for trusted in self.trusted:
                 if trusted.partition(".")[0] == package and loaded(trusted) is None:
                     pkgutil.resolve_name(trusted)
             if name in sys.modules:
@@ -212,7 +246,7 @@ class Vocabulary:
                 _is_listed("modules", name) and not _NEVER_IMPORTED.search(name)
             ):
                 return importlib.import_module(name)
-            for module in self._imports:
+            for module in self.imports:
                 if module.partition(".")[0] == package:
                     importlib.import_module(module)
         except (ImportError, AttributeError) as error:

@@ -31,10 +31,12 @@ def _without_capture_hooks(reduced: Any) -> Any:
     state = reduced[2]
     if type(state) is not dict or not (state.get("_forward_hooks") or _INSTALLED in state):
         return reduced
-    hooks = state["_forward_hooks"].items()
+    hooks = state["_forward_hooks"]
     kept = OrderedDict(
-        (k, hook) for k, hook in hooks if getattr(hook, "__module__", "") != _CAPTURING
+        (k, hook) for k, hook in hooks.items() if getattr(hook, "__module__", "") != _CAPTURING
     )
+    if hooks and len(kept) == len(hooks):
+        kept = hooks  # the handles that can remove the other hooks point at this very dict
     state = {name: value for name, value in state.items() if name != _INSTALLED}
     return (*reduced[:2], state | {"_forward_hooks": kept}, *reduced[3:])
 
@@ -43,7 +45,12 @@ class HuggingFace(Adapter):
     data_sets = ("datasets.arrow_dataset.Dataset", "datasets.iterable_dataset.IterableDataset")
 
     allowed = AllowList(
-        classes=r"transformers\.generation\.configuration_utils\.\w+",
+        classes=(
+            r"transformers\.generation\.configuration_utils\.\w+"
+            r"|peft\.tuners\.lora\.variants\.\w+Variant"
+            r"|peft\.tuners\.adalora\.layer\.RankAllocator"
+            r"|transformers\.optimization\.(GreedyLR|StreamingAverage)"
+        ),
         bases=(
             "transformers.configuration_utils.PretrainedConfig",
             "transformers.configuration_utils.PreTrainedConfig",
@@ -51,10 +58,14 @@ class HuggingFace(Adapter):
         values=(
             r"transformers\.(optimization|activations|loss)\.[\w.]+"
             r"|(transformers|peft)\.[\w.]+\.(forward|_?prepare_\w+_for_generation)"
+            r"|transformers\.modeling_rope_utils\._compute_\w+_parameters"
+            # Gradient checkpointing puts these into a model.
+            r"|(transformers|peft)\.[\w.]+\.<locals>\.(make_inputs_require_grads?|checkpoint_func)"
         ),
         modules=(
             r"transformers\.(models|generation|loss|activations|pytorch_utils|optimization)(\.\w+)*"
-            r"|peft\.(peft_model|config|tuners|utils)(\.\w+)*"
+            r"|transformers\.modeling_(utils|rope_utils|layers)"
+            r"|peft\.(peft_model|mixed_model|config|tuners|utils)(\.\w+)*"
         ),
     )
     constructors = {"hugging_face.kernel_function": make_kernel_function}

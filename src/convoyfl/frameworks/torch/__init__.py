@@ -1,13 +1,16 @@
 """PyTorch.
 
-`recipes` sends its values, `local_recipes` copies them on one machine, and `kinds` restores them
-after a restart. The rest is here.
+`recipes` sends its tensors, and `compiled` and `quantized` the modules that need more than their
+attributes. `local_recipes` copies tensors on one machine, and `kinds` restores objects after a
+restart. The rest is here.
 """
 
 import copy
+import copyreg
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,7 @@ from numpy.typing import NDArray
 from convoyfl.codec.adapter import Adapter, AllowList, Array, Bits, Extent, Parts, Switch
 from convoyfl.codec.copying import deep_copy
 from convoyfl.codec.grammar import Recipe
-from convoyfl.frameworks.torch import local_recipes, recipes
+from convoyfl.frameworks.torch import compiled, local_recipes, quantized, recipes
 from convoyfl.frameworks.torch.kinds import KINDS
 from convoyfl.recovery.kinds.generators import mixed
 from convoyfl.recovery.memory import Region, Span
@@ -32,33 +35,54 @@ class Torch(Adapter):
     # Sending
 
     allowed = AllowList(
-        classes=r"torch\.(nn|optim|return_types)\.[\w.]+",
+        classes=r"torch\.(nn|optim|return_types)\.[\w.]+|torch\.utils\.hooks\.RemovableHandle",
         bases=("torch.nn.Module", "torch.optim.Optimizer", "torch.optim.lr_scheduler.LRScheduler"),
         callables=r"torch\.(Size|device)",
         values=(
             r"torch\.(nn\.functional|_C\._nn)\.\w+"
             r"|torch\.(relu|selu|celu|sigmoid|tanh|softmax|exp|log|abs)"
+            r"|torch\.(add|sub|mul|true_divide|floor_divide|fmod|pow|matmul|clamp|[gl][te]|eq|ne)"
+            r"|torch\.nn\.modules\.lazy\.LazyModuleMixin\._(infer_parameters|lazy_load_hook)"
+            r"|torch\.optim\.(lr_scheduler|swa_utils)\.\w+\._\w*(scale_fn|anneal)\w*"
+            r"|torch\.utils\.checkpoint\.checkpoint"
+            r"|torch\.ao\.quantization\.quantize\._observer_forward(_pre)?_hook"
+            r"|torch\.ao\.quantization\.qconfig\.\w+\.<locals>\.get_factory_kwargs\w+"
         ),
-        modules=r"torch|torch\.(nn|optim)(\.\w+)*",
+        modules=r"torch|torch\.(nn|optim|ao\.nn)(\.\w+)*|torch\.utils\.checkpoint",
     )
     constructors = {
         "torch.tensor": recipes.make_tensor,
         "torch.sparse": recipes.make_sparse,
         "torch.quantized": recipes.make_quantized,
         "torch.generator": recipes.make_generator,
+        "torch.partial": recipes.make_partial,
+        "torch.compiled": compiled.make_compiled,
+        "torch.packed_linear": quantized.make_packed_linear,
+        "torch.packed_embedding": quantized.make_packed_embedding,
+        "torch.packed_cell": quantized.make_packed_cell,
+        "torch.quantized_convolution": quantized.make_convolution,
+        "torch.observer_factory": quantized.make_observer_factory,
     }
 
     def recipe(self, value: Any) -> Recipe | None:
-        return recipes.recipe_for(value)
+        if _hides_attributes(value):
+            new = copyreg.__newobj__  # type: ignore[attr-defined]
+            return Recipe(new, (type(value),), _attributes_of(value), holds_objects=True)
+        return (
+            recipes.recipe_for(value) or compiled.recipe_for(value) or quantized.recipe_for(value)
+        )
 
     def name_of(self, value: Any) -> str | None:
-        if type(value) is torch.layout:
+        if type(value) in _CONSTANTS:
             return str(value).removeprefix("torch.")
+        if type(value) is FunctionType:  # some, such as `max_pool2d`, are made by another function
+            is_functional = vars(torch.nn.functional).get(value.__name__) is value
+            return value.__name__ if is_functional else None
         # The qualified name of `torch.relu` has a class in it that the module does not show.
         return value.__name__ if isinstance(value, BuiltinFunctionType) else None
 
     def admits(self, value: Any) -> bool:
-        return type(value) in (torch.dtype, torch.layout)
+        return type(value) in (torch.dtype, *_CONSTANTS)
 
     def takes_attributes(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and type(value).__module__ in _TENSOR_MODULES
@@ -78,16 +102,33 @@ class Torch(Adapter):
         return local_recipes.recipe_for(value)
 
     def local_reduced(self, value: Any, reduced: Any) -> Any:
-        if not isinstance(value, torch.optim.Optimizer):
-            return reduced
-        # torch leaves out a subclass's own attributes. `step` is a scheduler's wrapper.
-        attributes = {name: each for name, each in vars(value).items() if name != "step"}
-        return (*reduced[:2], attributes)
+        if isinstance(value, torch.optim.Optimizer):
+            return (*reduced[:2], _attributes_of(value))
+        if isinstance(value, torch.nn.Module) and _COUNTS_HOOKS_TWICE in sys.modules:
+            state = reduced[2] if len(reduced) > 2 else None
+            if type(state) is dict and state.get("_forward_hooks"):
+                hooks = {"_forward_hooks": state["_forward_hooks"].copy()}
+                return (*reduced[:2], state | hooks, *reduced[3:])
+        return reduced
 
     def pickling_recipe(self, value: Any) -> Recipe | None:
-        return recipes.recipe_for(value)
+        recipe = self.recipe(value)
+        if recipe and recipe.state and isinstance(value, torch.Tensor):
+            # Pickle would hand the attributes to `__setstate__`, which expects something else.
+            return Recipe(local_recipes.with_attributes, recipe[:3])
+        return recipe
 
     def prepare_copy(self, value: Any, memo: dict[int, Any], gradients: bool) -> None:
+        def copied(parts: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: deep_copy(each, memo, gradients) for name, each in parts.items()}
+
+        if _hides_attributes(value):
+            memo[id(value)] = object.__new__(type(value))
+            memo[id(value)].__setstate__(copied(_attributes_of(value)))
+        elif recipe := compiled.recipe_for(value):  # its own copy forgets how it was compiled
+            module, hooks, *settings = recipe.arguments
+            module = deep_copy(module, memo, gradients)
+            memo[id(value)] = recipe.make(module, copied(hooks), *settings)
         if not isinstance(value, torch.Tensor):
             return
         # deepcopy refuses a tensor with a history, and gives a slice the whole storage.
@@ -161,7 +202,13 @@ class Torch(Adapter):
         if not isinstance(value, torch.nn.Module):
             return None
         state = value.state_dict(keep_vars=True)
-        tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
+        # Quantised weights have no mean. As texts they must be the same in all the models.
+        fixed = quantized.digests_in(state)
+        tensors = {
+            name: each
+            for name, each in state.items()
+            if isinstance(each, torch.Tensor) and not each.is_quantized
+        }
 
         def put_together(results: Mapping[str, Any]) -> Any:
             # With the results in its memo, the copy is built around them.
@@ -173,7 +220,7 @@ class Torch(Adapter):
                 memo.setdefault(id(tensor), result)
             return deep_copy(value, memo)
 
-        return Parts(tensors, put_together)
+        return Parts(tensors | fixed, put_together)
 
     # Restoring
 
@@ -247,6 +294,22 @@ class Torch(Adapter):
 
 
 _TENSOR_MODULES = ("torch", "torch.nn.parameter")  # a subclass from elsewhere has its own pickling
+_CONSTANTS = (torch.layout, torch.qscheme, torch.memory_format)
+# With this module imported, format 1's survey counted a module's hooks apart from their handles'.
+_COUNTS_HOOKS_TWICE = "transformers.utils.output_capturing"
+
+
+def _hides_attributes(value: Any) -> bool:
+    """An optimizer's pickle leaves out its hooks, and all that a subclass such as LBFGS adds."""
+    kind = type(value)
+    base = torch.optim.Optimizer
+    ways = "__getstate__", "__reduce__", "__reduce_ex__"
+    return issubclass(kind, base) and all(getattr(kind, way) is getattr(base, way) for way in ways)
+
+
+def _attributes_of(optimizer: Any) -> dict[str, Any]:
+    """All but `step`, which is a scheduler's wrapper around the method."""
+    return {name: each for name, each in vars(optimizer).items() if name != "step"}
 
 
 @cache

@@ -75,6 +75,12 @@ def make_kept_loss(number: Any) -> Any:
     return loss
 
 
+def with_attributes(make: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    tensor = make(*arguments)
+    vars(tensor).update(attributes)
+    return tensor
+
+
 def make_storage(raw: NDArray[np.uint8], device: str) -> Any:
     return recipes.from_bytes(raw, torch.uint8).to(recipes.nearest_device(device)).untyped_storage()
 

@@ -1,5 +1,8 @@
 """How tensors and generators travel: as their own elements, with no storage and no gradient."""
 
+import functools
+import math
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -7,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from convoyfl.codec.grammar import Recipe
+from convoyfl.codec.refusal import Refused
 
 # The methods that give the two index tensors of each compressed sparse layout.
 _COMPRESSED = {
@@ -15,17 +19,23 @@ _COMPRESSED = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
+# The quantised types that have several elements in a byte, and how many.
+_PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
 
 
 def recipe_for(value: Any) -> Recipe | None:
     if type(value) is torch.Generator:
         return Recipe(make_generator, (str(value.device), value.get_state()))
+    if type(value) is functools.partial and _is_operation(value.func):
+        return Recipe(make_partial, (value.func, value.args, value.keywords), holds_objects=True)
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_nested:
         return None
     data = value.detach()
-    if data.is_quantized:
-        return _quantized_recipe(data)
     flags = value.requires_grad, type(value) is torch.nn.Parameter
+    if data.is_quantized:
+        return _quantized_recipe(value, data)
+    if data.is_mkldnn:
+        raise Refused(value, "is a tensor in oneDNN's own layout. Send its to_dense().")
     state = vars(value) or None
     if data.layout is torch.sparse_coo:
         parts: Any = data._indices(), data._values(), data.is_coalesced()
@@ -43,12 +53,22 @@ def recipe_for(value: Any) -> Recipe | None:
     return Recipe(make_tensor, (raw, *layout, *flags), state)
 
 
-def _quantized_recipe(data: Any) -> Recipe:
+def _quantized_recipe(value: Any, data: Any) -> Recipe:
+    """All but the tensors are plain values and tuples, which format 1's survey does not count."""
+    dtype = str(data.dtype).removeprefix("torch.")
+    if dtype in _PER_BYTE and (data.storage_offset() or not data.is_contiguous()):
+        raise Refused(
+            value,
+            f"is a view of a {dtype} tensor, whose elements torch cannot copy. Send the whole "
+            "tensor.",
+        )
     if data.qscheme() is torch.per_tensor_affine:
-        return Recipe(make_quantized, (data.int_repr(), data.q_scale(), data.q_zero_point(), None))
-    scales = data.q_per_channel_scales()
-    zeros = data.q_per_channel_zero_points()
-    return Recipe(make_quantized, (data.int_repr(), scales, zeros, data.q_per_channel_axis()))
+        scheme = data.q_scale(), data.q_zero_point(), None
+    else:
+        scales = data.q_per_channel_scales()
+        scheme = scales, data.q_per_channel_zero_points(), data.q_per_channel_axis()
+    form = dtype, tuple(data.shape), type(value) is torch.nn.Parameter, tuple(vars(value).items())
+    return Recipe(make_quantized, (data.int_repr(), *scheme, *form))
 
 
 def raw_bytes(data: Any) -> NDArray[np.uint8]:
@@ -122,10 +142,55 @@ def make_sparse(layout: Any, shape: tuple[int, ...], parts: Any, *flags: bool) -
     return as_leaf(data, *flags)
 
 
-def make_quantized(integers: Any, scale: Any, zero: Any, axis: int | None) -> Any:
+def make_quantized(
+    integers: Any,
+    scale: Any,
+    zero: Any,
+    axis: int | None,
+    dtype: str = "",
+    shape: tuple[int, ...] = (),
+    is_parameter: bool = False,
+    attributes: tuple[tuple[str, Any], ...] = (),
+) -> Any:
+    """Format 1 stored only the first four arguments."""
+    if dtype in _PER_BYTE:
+        data = _several_to_a_byte(integers, scale, zero, axis, dtype, shape)
+    elif axis is None:
+        data = torch._make_per_tensor_quantized_tensor(integers, scale, zero)
+    else:
+        data = torch._make_per_channel_quantized_tensor(integers, scale, zero, axis)
+    tensor = as_leaf(data, False, is_parameter)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _several_to_a_byte(
+    packed: Any, scale: Any, zero: Any, axis: int | None, name: str, shape: tuple[int, ...]
+) -> Any:
+    """The integers of such a tensor are its bytes, which say nothing of its shape."""
+    if packed.numel() != -(-math.prod(shape) // _PER_BYTE[name]):
+        raise ValueError("a tensor's bytes do not fit its shape")
+    dtype = getattr(torch, name)
     if axis is None:
-        return torch._make_per_tensor_quantized_tensor(integers, scale, zero)
-    return torch._make_per_channel_quantized_tensor(integers, scale, zero, axis)
+        data = torch._empty_affine_quantized(shape, scale=scale, zero_point=zero, dtype=dtype)
+    else:
+        data = torch._empty_per_channel_affine_quantized(
+            shape, scales=scale, zero_points=zero, axis=axis, dtype=dtype
+        )
+    memory = torch.empty(0, dtype=torch.uint8).set_(data.untyped_storage())
+    memory.zero_()[: packed.numel()] = packed.flatten()
+    return data
+
+
+def make_partial(operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Such as an activation with its options. The operation has been admitted as a value."""
+    if not _is_operation(operation):
+        raise TypeError("it is none of torch's operations")
+    return functools.partial(operation, *arguments, **keywords)
+
+
+def _is_operation(value: Any) -> bool:
+    return type(value) is BuiltinFunctionType and value.__module__ in ("torch", "torch._C._nn")
 
 
 def make_generator(device: str, state: Any) -> Any:
