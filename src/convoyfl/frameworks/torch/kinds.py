@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from convoyfl.codec.classes import dotted
+from convoyfl.frameworks.torch import compiled
 from convoyfl.frameworks.torch.local_recipes import has_live_graph, make_kept_loss
 from convoyfl.frameworks.torch.recipes import raw_bytes
 from convoyfl.recovery.kinds import generators, handles, objects
@@ -161,6 +162,30 @@ class Optimizer(objects.Instance):
         return optimizer
 
 
+class Compiled(objects.Instance):
+    """One that a step made is compiled anew, since the compiler's own state cannot be saved."""
+
+    name = "torch compiled module"
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        recipe = compiled.recipe_for(value)
+        if recipe is None:
+            raise Unsavable(
+                "is a module that a step compiled with a backend or options that cannot be saved.",
+                "Compile it in the private-attributes callable, or in each step that uses it.",
+            )
+        return recipe.arguments
+
+    def make(self, *arguments: Any) -> Any:
+        return compiled.make_compiled(*arguments)
+
+    def filling(self, value: Any) -> Sequence[Any]:
+        return []
+
+    def fill(self, value: Any, filling: list[Any]) -> None:
+        """All that can change lies in the module that it wraps."""
+
+
 class Scripted(Kind):
     """The C side of a scripted or traced module. It can be patched, but not made."""
 
@@ -297,6 +322,7 @@ KINDS: dict[str, Choice] = {
     **{f"torch.{name}": handles.SERVICE for name in _STATELESS},
     "torch._C.Generator": Generator(),
     "torch.optim.optimizer.Optimizer": Optimizer(),
+    "torch._dynamo.eval_frame.OptimizedModule": Compiled(),
     "torch.ScriptModule": Scripted(),
     "torch.utils.data.dataloader._MultiProcessingDataLoaderIter": LOADER_WORKERS,
     dotted(_WorkersToStart): LOADER_WORKERS,
