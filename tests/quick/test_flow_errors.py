@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from convoyfl import Collaborator, FlowError, LocalRuntime
-from convoyfl.flow.joins.verdict import leads_to_positional_join, positional_joins
+from convoyfl.flow.joins.verdict import positional_joins, steps_before_positional_joins
 
 FAN_OUT = 'self.next(self.work, foreach="sites")'
 SOUND = {
@@ -208,7 +208,7 @@ def test_a_join_that_relies_on_positions_is_found(define, code):
     flow_class = define(join=step("join", code, "self.next(self.end)"), pick=HELPER)
     doubt = positional_joins(flow_class)["join"]
     assert re.search(r"malformed.py:\d+$", doubt.where) and "`inputs`" in doubt.problem
-    assert leads_to_positional_join(flow_class, "work")
+    assert steps_before_positional_joins(flow_class) == ["work"]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,7 @@ def test_a_join_that_relies_on_positions_is_found(define, code):
 def test_a_join_that_an_absence_cannot_mislead_is_left_alone(define, code):
     flow_class = define(join=step("join", code, "self.next(self.end)"))
     assert positional_joins(flow_class) == {}
-    assert not leads_to_positional_join(flow_class, "work")
+    assert steps_before_positional_joins(flow_class) == []
 
 
 def test_only_the_fan_out_that_ends_in_a_positional_join_needs_all_its_sites(define):
@@ -243,5 +243,4 @@ def test_only_the_fan_out_that_ends_in_a_positional_join_needs_all_its_sites(def
         score="@collaborator\ndef score(self):\n    self.next(self.end)",
         end="@aggregator\ndef end(self, inputs):\n    left, right = inputs",
     )
-    assert leads_to_positional_join(flow_class, "score")
-    assert not leads_to_positional_join(flow_class, "work")
+    assert steps_before_positional_joins(flow_class) == ["score"]

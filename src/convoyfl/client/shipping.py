@@ -84,6 +84,7 @@ class Shipment:
             terms.type_rule,
             keep_steps=self._flow.checkpoint,
             underscored=sorted(analysis.underscored_at_sites(self._class)),
+            positional=verdict.steps_before_positional_joins(self._class),
         )
 
     def notices(self, experiment: Experiment) -> list[str]:

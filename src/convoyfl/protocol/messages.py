@@ -183,6 +183,7 @@ class Experiment(Struct, frozen=True):
     type_rule: TypeRule | None = None
     keep_steps: bool = False  # the flow's `checkpoint=`
     underscored: list[str] | None = None  # the underscore attributes that site steps name
+    positional: list[str] = []  # the site steps that may lead to a join that goes by position
 
 
 class Submission(Struct, frozen=True):

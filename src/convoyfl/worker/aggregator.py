@@ -44,7 +44,6 @@ class AggregatorRole(Role):
         self._guard = AggregatorGuard(self._side, [setup.experiment.type_rule], main)
         self._checkpoint_guard = AggregatorGuard(self._side, [], main, _GOES_TO_THE_USER)
         self._folder_of = functools.cache(functools.partial(site_folder, self._blob_store.folder))
-        self._is_positional = functools.cache(self._leads_to_positional_join)
 
     def do(self, job: Advance) -> StepDone | Failed:
         """Replies `Failed`, and runs nothing, if a join cannot do without the absent sites."""
@@ -96,11 +95,6 @@ class AggregatorRole(Role):
         doubt = verdict.doubt_about(self._flow, private, site_step, join, attendance)
         return advice.in_an_absence(join, doubt, job.absent, calls) if doubt else None
 
-    def _leads_to_positional_join(self, site_step: str) -> bool:
-        from convoyfl.flow.joins import verdict  # which a fan-out with `require=` does without
-
-        return verdict.leads_to_positional_join(self._class, site_step)
-
     def _merged(self, updates: list[Packed]) -> dict[str, Any]:
         """The attributes of all the updates, where later ones win.
 
@@ -145,7 +139,8 @@ class AggregatorRole(Role):
         required = sites if cursor.require == "all" else list(cursor.require or [])
         # The source of a resumed round may have gained a `require=` that its cursor lacks. So that
         # round is not held to all sites here, and `_objection` decides at the join.
-        awaits_all = is_new and cursor.require is None and self._is_positional(cursor.step)
+        is_positional = cursor.step in self._setup.experiment.positional
+        awaits_all = is_new and cursor.require is None and is_positional
         state = self._pack(self._side.broadcast(cursor), self._guard)
         return FanOut(sites, required, state, awaits_all)
 

@@ -25,11 +25,15 @@ def positional_joins(flow_class: type) -> dict[str, Doubt]:
     return found
 
 
-def leads_to_positional_join(flow_class: type, site_step: str) -> bool:
-    """Whether a fan-out to this step may end in a join that needs all its sites."""
-    positional = positional_joins(flow_class)
-    reached = reachable(flow_class, site_step, through=("collaborator",))
-    return any(name in positional for name in reached)
+def steps_before_positional_joins(flow_class: type) -> list[str]:
+    """The site steps to which a fan-out may end in a join that needs all its sites."""
+    positional = positional_joins(flow_class).keys()
+    return [
+        step
+        for step, place in steps_of(flow_class).items()
+        if place == "collaborator"
+        and not positional.isdisjoint(reachable(flow_class, step, through=("collaborator",)))
+    ]
 
 
 def doubt_about(
