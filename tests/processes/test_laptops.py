@@ -117,6 +117,16 @@ def test_a_simulation_runs(tmp_path, how, checkpoint):
     assert "trained \\u2713\nZürich \\udc80\n" in seen and "done \\u2713" in seen
 
 
+def test_a_participants_callable_may_print_anything(tmp_path):
+    driver = """
+        load = lambda: print("loaded ✓") or {"gain": 1}
+        flow.runtime = LocalRuntime(Aggregator(private_attributes={"seen": []}), [
+        Collaborator("a", load)])
+        flow.run()
+    """
+    assert "loaded \\u2713" in on_laptop(tmp_path, driver)
+
+
 def test_a_user_joins_submits_resumes_and_uses_every_command(federation, tmp_path):
     identity = tmp_path / "Zoë Smith"
     variables = {"CONVOY_IDENTITY": str(identity)}

@@ -324,7 +324,7 @@ def test_what_an_unguarded_script_computes_from_its_arguments_is_computed_on_eac
 
 def test_a_file_that_the_top_level_reads_is_explained(script, tmp_path):
     write(tmp_path / "rate.txt", "1")
-    assert "only source travels" in script(
+    assert "opens a file that was not sent" in script(
         source("RATE", "RATE = open('rate.txt').read()"), status=1
     )
 

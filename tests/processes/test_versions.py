@@ -1,7 +1,9 @@
 """The user hears where a node has another version of a package that the flow imports."""
 
 import os
+import sys
 
+import numpy
 import pytest
 from support import convoy, python, write
 from support.wheels import install
@@ -13,6 +15,7 @@ FLOW = """
     import sys
     from contextlib import suppress
 
+    import numpy
     import rare
     from convoyfl import *
 
@@ -43,6 +46,7 @@ FLOW = """
             meet("join")
 
     if __name__ == "__main__":
+        {first}
         flow = Study()
         flow.runtime = FederatedRuntime(policy=Policy(on_collaborator_error="stop", retries=0))
         with suppress(ExperimentFailed):
@@ -66,12 +70,12 @@ def federation(tmp_path_factory):
 
 @pytest.fixture
 def submit(federation, tmp_path):
-    def run(fault):
+    def run(fault, first=""):
         env = os.environ | {
             "CONVOY_IDENTITY": str(federation.identity),
             "PYTHONPATH": str(install(tmp_path / "packages", "1.9")),
         }
-        seen = python(write(tmp_path / "study.py", FLOW.format(fault=fault)), env=env)
+        seen = python(write(tmp_path / "study.py", FLOW.format(fault=fault, first=first)), env=env)
         return federation.runtime().runs()[-1], seen
 
     return run
@@ -102,3 +106,15 @@ def test_it_stands_beside_a_sites_failure_whose_message_is_hidden(
 def test_it_stands_beside_the_aggregators_failure(submit):
     run, _ = submit("join")
     assert AT_DIRECTOR in run.info().failure.error_traceback
+
+
+def test_python_and_numpy_count_too(submit):
+    pose = (
+        "import convoyfl.client.shipping as s, types; "
+        "s.np = types.SimpleNamespace(__version__='1.0'); "
+        "s.sys = types.SimpleNamespace(modules=sys.modules, "
+        "version_info=types.SimpleNamespace(major=3, minor=9))"
+    )
+    _, seen = submit(None, pose)
+    python = f"Python 3.{sys.version_info.minor} (the flow was sent with 3.9)"
+    assert f"same has numpy {numpy.__version__} (the flow was sent with 1.0), {python}." in seen

@@ -17,13 +17,7 @@ ELSEWHERE = {
     "recovery/format1.py": "that format's survey, which must never change",
     "flow/joins/": "the functions that a join's source may call",
     "linux/trackers.py": "the process that tidies up torch's shared memory",
-<<<<<<< ours
-    "local/ray/actor.py": "a site's seeds",
-    "local/ray/sites.py": "a site's seeds",
     "protocol/names.py": "the usual short names of packages, for hints",
-=======
-    "text.py": "the usual short names of packages, for hints",
->>>>>>> theirs
     "demo/": "a flow like any user's",
 }
 

@@ -41,7 +41,8 @@ def join(options: Namespace) -> None:
     if card.role == "envoy":
         print(f"Joined as the site {card.name}. Start it: convoy envoy start {options.dir}")
     else:
-        print(f'Joined as {card.name}. Use it: FederatedRuntime(identity="{options.dir}")')
+        folder = options.dir.as_posix()  # in Python's text, Windows's backslashes would be escapes
+        print(f'Joined as {card.name}. Use it: FederatedRuntime(identity="{folder}")')
 
 
 def _proxy_settings(options: Namespace) -> tuple[str | None, str | None]:

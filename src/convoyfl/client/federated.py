@@ -20,6 +20,7 @@ from convoyfl.flow import analysis
 from convoyfl.flow.handle import Run, new_run_id
 from convoyfl.flow.options import Types, type_names, type_rule
 from convoyfl.flow.policy import Policy
+from convoyfl.flow.recording import recording
 from convoyfl.flow.spec import FLSpec, RunRequest, Runtime, adopt_run
 from convoyfl.flow.steps import place_of
 from convoyfl.protocol.messages import Offer, Resumption, Submission, files_of
@@ -148,7 +149,8 @@ class FederatedRuntime(Runtime):
     def get_envoys(self) -> list[str]:
         """Print a table of the Envoys, and return the names of those that are online."""
         info = self._client.federation()
-        print(info.table())
+        with recording(wanted=False):  # the terminal may lack a letter of a site's name
+            print(info.table())
         return [each.name for each in info.envoys if each.state != "offline"]
 
     def runs(self) -> list[Run]:

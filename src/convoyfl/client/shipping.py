@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from convoyfl.bundle import collect
 from convoyfl.bundle.modules import ModuleFinder
 from convoyfl.bundle.site_code import site_code
@@ -85,6 +87,7 @@ class Shipment:
             keep_steps=self._flow.checkpoint,
             underscored=sorted(analysis.underscored_at_sites(self._class)),
             positional=verdict.steps_before_positional_joins(self._class),
+            versions=_versions(bundle),
         )
 
     def notices(self, experiment: Experiment) -> list[str]:
@@ -108,6 +111,14 @@ class Shipment:
         }
         beside = self._code.flows_in(sys.modules[self._main]).values()
         return site_code(bundle, lineage, [*lineage, *(each.__name__ for each in beside)])
+
+
+def _versions(bundle: Bundle) -> dict[str, str]:
+    """Those that nodes compare with their own, and that `Bundle.needs` leaves out."""
+    python = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
+    return (
+        python | {"numpy": np.__version__.partition("+")[0]} if "numpy" in bundle.needs else python
+    )
 
 
 def _short(text: str) -> str:

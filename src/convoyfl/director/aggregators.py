@@ -103,6 +103,7 @@ class Aggregators:
             "the Director",
             self._settings.install_requirements,
             files.root / "environments",
+            sent_with=experiment.versions,
         )
         if (state.id, state.generation) not in self._told:  # a run may have many workers
             self._told.append((state.id, state.generation))

@@ -17,7 +17,7 @@ from convoyfl.disk.blobs import (
 )
 from convoyfl.disk.files import sync
 from convoyfl.errors import Unreachable
-from convoyfl.protocol.jobs import FIRST_FILES, site_folder
+from convoyfl.protocol.jobs import FIRST_FILES, SENT_FILES, site_folder
 from convoyfl.protocol.messages import ENDED, Blob, files_of, new_hash
 
 _ABANDONED_AFTER = 3600  # seconds
@@ -111,7 +111,8 @@ class RunFiles:
                 discard(folder.path)
         remove_if_empty(self.work(state.id))
         if state.status == "completed":  # so that a start has only large states to look at
-            (aggregator.parent / FIRST_FILES).unlink(missing_ok=True)
+            for note in (FIRST_FILES, SENT_FILES):
+                (aggregator.parent / note).unlink(missing_ok=True)
             remove_if_empty(aggregator, aggregator.parent)
         if state.status in ENDED:
             self.forget(state.id)

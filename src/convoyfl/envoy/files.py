@@ -6,7 +6,7 @@ from pathlib import Path
 from convoyfl import limits
 from convoyfl.core.envoy.holding import Holding
 from convoyfl.disk.blobs import BlobFolder, discard, remove_if_empty, sweep_runs
-from convoyfl.protocol.jobs import FIRST_FILES
+from convoyfl.protocol.jobs import FIRST_FILES, SENT_FILES
 
 _OUTPUT_BYTES = 16 * limits.MIB  # in each of a run's two output files
 _WORK_ROOT_LINK = "work-root"
@@ -76,7 +76,8 @@ class SiteFiles:
         folder.sweep(holding.files())
         remove_if_empty(self.work(holding.run))
         if holding.settled:
-            (folder.path.parent / FIRST_FILES).unlink(missing_ok=True)
+            for note in (FIRST_FILES, SENT_FILES):
+                (folder.path.parent / note).unlink(missing_ok=True)
             remove_if_empty(folder.path, folder.path.parent)
         if not folder.unclaimed:
             del self._blobs[holding.run]

@@ -67,20 +67,21 @@ class Reviewer:
             if consent.answer == "willing":
                 if is_taking_part:
                     return
-                consent = await self._prepare(assignment, bundle)
+                consent = await self._prepare(assignment, self.experiment)
         except Exception as error:
             consent = Consent(assignment, "refused", supervision_failure(error).text)
         self._decided(consent)
 
-    async def _prepare(self, assignment: Assignment, bundle: Bundle) -> Consent:
+    async def _prepare(self, assignment: Assignment, experiment: Experiment) -> Consent:
         """Find or install the packages. If they are lacking, the consent's reason says so."""
         plan = self._plan
         found = await environment.prepare(
-            bundle,
+            experiment.bundle,
             plan.identity.name,
             plan.settings.install_requirements,
             plan.folder / "environments",
             lambda: self._decided(Consent(assignment, "deciding", "installing packages")),
+            sent_with=experiment.versions,
         )
         self.python = found
         for notice in found.notices:

@@ -179,7 +179,8 @@ class LocalRun(Run):
             try:
                 self._record(events.Started(round=0))
                 self._sites = self._make_sites()
-                with closing(self._sites) as sites:
+                # Around the participants' callables too, whose prints must not fail either.
+                with closing(self._sites) as sites, recording(wanted=False):
                     sites.start()
                     private = self._aggregator.load_private_attributes()
                     self._run_steps(AggregatorSide(flow, private), sites)

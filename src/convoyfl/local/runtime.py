@@ -7,6 +7,7 @@ from inspect import signature
 from typing import TYPE_CHECKING, Never
 from weakref import WeakValueDictionary
 
+from convoyfl.bundle.collect import Extras, Modules, Paths
 from convoyfl.errors import UnknownRun
 from convoyfl.flow import analysis
 from convoyfl.flow.handle import Run
@@ -43,6 +44,8 @@ class LocalRuntime(Runtime):
             classes or dotted names. Anything else fails the run, with the attribute's name.
         prohibited_data_types: The types that may not. Give this or `allowed_data_types`.
         trusted_types: As for `FederatedRuntime`. Here it has no effect, since all code is yours.
+        files: As for `FederatedRuntime`. With Ray, they are put beside your modules in each actor.
+        modules: As for `FederatedRuntime`. Only Ray needs them.
         num_actors: With Ray, the number of actors among which the sites are dealt. The sites of
             one actor run one after another.
         dashboard_host: With Ray, where a cluster that this runtime starts serves Ray's dashboard.
@@ -62,6 +65,8 @@ class LocalRuntime(Runtime):
         allowed_data_types: Types = None,
         prohibited_data_types: Types = None,
         trusted_types: Types = None,
+        files: Paths = (),
+        modules: Modules = (),
         num_actors: int = 1,
         dashboard_host: str | None = None,
         dashboard_port: int | None = None,
@@ -82,6 +87,7 @@ class LocalRuntime(Runtime):
         self.collaborators = collaborators or []
         self._type_rule = type_rule(allowed_data_types, prohibited_data_types)
         type_names("trusted_types", trusted_types)  # only checked: here all code is the user's own
+        self._extras = Extras.parse(files, modules)
         # Weak, or a loop of runs would keep every flow and its model alive.
         self._runs: WeakValueDictionary[str, Run] = WeakValueDictionary()
         self._pool: Pool | None = None
@@ -158,7 +164,9 @@ class LocalRuntime(Runtime):
         if self.backend == "ray":
             from convoyfl.local.ray.sites import RaySites
 
-            make_sites = partial(RaySites, self._current_pool(), recipe, self._collaborators)
+            make_sites = partial(
+                RaySites, self._current_pool(), recipe, self._collaborators, self._extras
+            )
         else:
             make_sites = partial(InProcessSites, recipe, self._collaborators)
         run = LocalRun(flow, self._aggregator, make_sites, self._type_rule, request.blocking)

@@ -37,6 +37,7 @@ PULSE_BYTES = 4096
 BEAT = struct.Struct("QQQ")  # the count of heartbeats, the process id, the heartbeat's thread id
 STEP = struct.Struct("Q200p")  # the count of steps begun, and the one running; follows BEAT
 
+SENT_FILES = "sent-files"  # a worker's note on the flow's `files=`; see `put_in_place`
 FIRST_FILES = "first-files"  # a worker's note on its data, beside its folder of blobs
 
 

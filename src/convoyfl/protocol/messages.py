@@ -184,6 +184,8 @@ class Experiment(Struct, frozen=True):
     keep_steps: bool = False  # the flow's `checkpoint=`
     underscored: list[str] | None = None  # the underscore attributes that site steps name
     positional: list[str] = []  # the site steps that may lead to a join that goes by position
+    # The user's Python and NumPy. Not in the bundle, whose hash must not change with them.
+    versions: dict[str, str] = {}
 
 
 class Submission(Struct, frozen=True):

@@ -30,9 +30,9 @@ from convoyfl.worker.authorship import is_our_code, is_our_message
 _LONGEST_CHAIN = 30
 # Exceptions of these modules are named without the module.
 _FAMILIAR_MODULES = ("builtins", "__main__", FLOW_MODULE, ConvoyError.__module__)
-_ONLY_SOURCE_TRAVELS = (
-    "The flow's top level opens a file, but only source travels to the nodes. Read it under "
-    '`if __name__ == "__main__":`, and its plain data is sent.'
+_FILE_NOT_SENT = (
+    "The flow's top level opens a file that was not sent. Name it in the runtime's `files=`, or "
+    'read it under `if __name__ == "__main__":`, and its plain data is sent.'
 )
 # Patterns are kept as text: compiling them would delay every worker's start, and few workers fail.
 _QUOTED = r"""(?<=[ \[])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -67,9 +67,10 @@ def failure_from(error: BaseException, setup: Setup, step: str | None) -> Failed
         formatter = _Formatter(source_words(bundle), withheld)
         text = bundle.with_cells(formatter.text(error, kind))
     if isinstance(error, FileNotFoundError) and _is_at_top_level(error):
-        text = f"{_ONLY_SOURCE_TRAVELS}\n{text}"
+        text = f"{_FILE_NOT_SENT}\n{text}"
     elif isinstance(error, FileNotFoundError) and not str(error.filename or "/").startswith("/"):
-        text = f"{text.rstrip()} (steps run in a folder of their own, so use an absolute path)"
+        cure = "so use an absolute path, or send the file with `files=`"
+        text = f"{text.rstrip()} (steps run in a folder of their own, {cure})"
     retry = kind == "exception" and has_base(type(error), *setup.experiment.rules.retry_on)
     origin = error.site if isinstance(error, BadInput) else None
     return Failed(kind, step, bounded(printable(text)), retry, bounded(printable(full)), origin)

@@ -15,7 +15,7 @@ from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
 from convoyfl.errors import AGGREGATOR
 from convoyfl.flow.spec import FLSpec, RuntimeView, blank
-from convoyfl.protocol.jobs import FIRST_FILES, Ready, Reply, Setup
+from convoyfl.protocol.jobs import FIRST_FILES, SENT_FILES, Ready, Reply, Setup
 from convoyfl.protocol.messages import OwnState, Packed
 from convoyfl.recovery.keeper import OwnStateKeeper, Terms
 from convoyfl.worker.pulse import Pulse
@@ -23,7 +23,6 @@ from convoyfl.worker.reporting import source_words, without_quoted
 from convoyfl.worker.sources import participant_from
 
 _SITE_COPIES = 1024 * limits.MIB  # of each round's new files, read into memory and not mapped
-_SENT_FILES = "sent-files"  # in the run's folder; see `put_in_place`
 
 
 class Role(ABC):
@@ -40,7 +39,7 @@ class Role(ABC):
         self._vocabulary = vocabulary_of(bundle)
         self._runtime = RuntimeView(experiment.sites)
         self._guard = Guard([setup.site_rule, experiment.type_rule], bundle.main)
-        put_in_place(bundle.files, Path.cwd(), Path(setup.blobs).parent / _SENT_FILES)
+        put_in_place(bundle.files, Path.cwd(), Path(setup.blobs).parent / SENT_FILES)
         self._own = OwnStateKeeper(self._import, self._blob_store, self._vocabulary, _terms(setup))
         self._flow: FLSpec = self._own.flow
         self._class = type(self._flow)

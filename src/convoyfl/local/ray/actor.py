@@ -164,7 +164,7 @@ class SiteHost:
                 sys.modules.pop(name, None)
         self._sources |= sources
         if own != self._installed:
-            make_importable(own.modules, own.values, Path(self._folder.name))
+            make_importable(own.modules, own.values, Path(self._folder.name), own.files)
             self._installed = own
 
     def _raised(self, site: str, step: str | None, error: BaseException) -> Raised:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from convoyfl.bundle.collect import Extras
 from convoyfl.codec import generators
 from convoyfl.codec.libraries import LIBRARIES
 from convoyfl.errors import ConvoyError
@@ -36,7 +37,7 @@ class RaySites:
     """The `Sites` of one run, in a pool's actors. A site's exception is raised here as it was."""
 
     def __init__(
-        self, pool: Pool, recipe: SiteRecipe, participants: Iterable[Collaborator]
+        self, pool: Pool, recipe: SiteRecipe, participants: Iterable[Collaborator], extras: Extras
     ) -> None:
         self.running: tuple[str, str | None] | None = None
         self._id = secrets.token_hex(8)
@@ -45,7 +46,7 @@ class RaySites:
         self._classes = pool.taught.classes
         self._actors = pool.actors()
         self._actor_of = {site: actor for actor in self._actors for site in actor.share.sites}
-        self._courier = Courier(recipe.flow_class, pool.taught)
+        self._courier = Courier(recipe.flow_class, pool.taught, extras)
         self._lessons_sent = dict.fromkeys(self._actors, 0)
         # The calls that have not been answered, each with its actor and the sites that it is for.
         self._pending: dict[ray.ObjectRef, tuple[Actor, list[str]]] = {}

@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,10 +52,12 @@ async def prepare(
     may_install: bool,
     folder: Path,
     on_install: Callable[[], None] = lambda: None,
+    sent_with: Mapping[str, str] = {},
 ) -> Environment:
     """Find a Python that has what the bundle needs. If we `may_install`, build one in `folder`.
 
     `node` names this node in messages. `on_install` is called before a build, which takes long.
+    `sent_with` is the experiment's `versions`.
     """
     missing, outdated = await asyncio.to_thread(_survey, bundle)
     if may_install and (requirements := _to_install(bundle, missing, outdated)):
@@ -74,7 +76,9 @@ async def prepare(
     else:
         found = _as_it_is(bundle, node, missing, outdated)
         import_path = sys.path
-    found.difference = await asyncio.to_thread(versions.difference, bundle, node, import_path)
+    found.difference = await asyncio.to_thread(
+        versions.difference, bundle, node, import_path, sent_with
+    )
     return found
 
 

@@ -5,18 +5,30 @@ says so, and a site may hide even that. So the user is told of it before the fir
 beside each failure at that node. Versions hold none of a site's data.
 """
 
+import sys
+from collections.abc import Mapping
+
 from convoyfl.protocol.messages import Bundle
 from convoyfl.text import listing
 
 
-def difference(bundle: Bundle, node: str, import_path: list[str]) -> str:
-    """A sentence on the imported packages that have another version on this path, or nothing."""
+def difference(
+    bundle: Bundle, node: str, import_path: list[str], others: Mapping[str, str] = {}
+) -> str:
+    """A sentence on what has another version on this path, or nothing.
+
+    `others` are the user's versions that the bundle does not pin, as in `Experiment.versions`.
+    """
     found = []
     for package, requirement in bundle.needs.items():
         name, _, theirs = requirement.partition("==")
+        theirs = others.get(name, theirs)
         ours = theirs and _version(package, name, import_path)
         if ours and ours != theirs:
             found.append(f"{name} {ours} (the flow was sent with {theirs})")
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if others.get("Python", python) != python:
+        found.append(f"Python {python} (the flow was sent with {others['Python']})")
     return f"{node} has {listing(found, most=20)}." if found else ""
 
 
