@@ -196,7 +196,7 @@ def test_a_configuration_cannot_call_a_resolver_at_its_receiver(
     from convoyfl.frameworks import omegaconf as adapter
 
     config = tables.OmegaConf.create({"name": "oc.env", "deep": [{"home": text}]})
-    with pytest.raises(Refused, match=r"^self\.x"):
+    with pytest.raises(Refused, match=r"^self\.x .*OmegaConf.resolve"):
         pack({"x": config}, blob_store, vocabulary())
     with monkeypatch.context() as careless:
         recipe = Recipe(adapter.make_config, (adapter._describe(config), {}, None))

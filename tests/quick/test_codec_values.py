@@ -6,12 +6,13 @@ import pathlib
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import interpolate
+from scipy import interpolate, stats
 from support.bytes import every_byte
 
 from convoyfl import fedavg
 from convoyfl.codec.decoder import load
 from convoyfl.codec.encoder import pack
+from convoyfl.codec.refusal import Refused
 from convoyfl.frameworks.python import MakePosixPath, MakeWindowsPath
 
 Text = np.dtypes.StringDType
@@ -25,6 +26,7 @@ VALUES = {
     "trailing null": np.str_("a\0"),
     "trailing zero": np.bytes_(b"a\0"),
     "dtype with metadata": np.dtype("f4", metadata={"unit": ["kg"]}),
+    "numbers with metadata": np.ones(2, np.dtype("f4", metadata={"unit": "kg"})),
     "objects with metadata": np.array([b"a"], np.dtype("O", metadata={"vlen": bytes})),
     "objects in columns": np.asfortranarray([[1, None], [2, "a"]]),
     "big-endian": np.arange(2, dtype=">i4"),
@@ -61,6 +63,16 @@ def test_a_value_arrives_as_it_was(trip, name):
 def test_a_spline_arrives_ready_for_use(trip):
     spline = interpolate.CubicSpline([1, 2, 3], [1, 2, 4])
     assert trip(spline)(2.5) == spline(2.5)
+
+
+def test_a_distribution_travels_but_the_code_in_its_state_does_not(trip, capsys):
+    for frozen in (stats.norm(1, 2), stats.beta(1, 2), stats.randint(1, 4)):
+        assert trip(frozen).mean() == frozen.mean()
+    changed = stats.norm(1, 2)
+    changed.dist._parse_arg_template += "print('ran')"
+    with pytest.raises(Refused, match="a distribution holds code"):
+        trip(changed)
+    assert not capsys.readouterr().out
 
 
 def test_a_path_is_stored_without_the_module_that_differs_between_pythons(blob_store, vocabulary):

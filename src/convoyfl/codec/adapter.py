@@ -136,6 +136,14 @@ class Adapter:
         """Whether a recipe's `state` goes straight into this object's `__dict__`."""
         return False
 
+    def checked_state(self, value: Any, state: Any) -> Any:
+        """The state from another node that a new object may be given. Raises if there is none."""
+        return state
+
+    def objection(self, value: Any) -> str | None:
+        """Why a value without a recipe stays and what to do, where trusting its type is no cure."""
+        return None
+
     def source_arguments(self, value: Any) -> tuple[Any, ...] | None:
         """Plain arguments from which its class makes a top-level constant again, if any."""
         return None

@@ -224,6 +224,7 @@ class Decoder:
         state = self._items([state])[0]
         if state is None:
             return
+        state = self.checked_state(value, state)
         if hasattr(type(value), "__setstate__") and not _takes_attributes(value):
             type(value).__setstate__(value, state)
             return
@@ -234,6 +235,11 @@ class Decoder:
             if not isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
                 raise TypeError("it sets a slot that the class does not have")
             object.__setattr__(value, name, item)
+
+    def checked_state(self, value: Any, state: Any) -> Any:
+        for adapter in libraries.of_type(type(value)):
+            state = adapter.checked_state(value, state)
+        return state
 
     def may_fill(self, value: Any) -> bool:
         """A constructor may return what the whole process shares, such as an enum's member."""

@@ -90,6 +90,8 @@ class Encoder:
     With `careful`, every integer and text is checked for whether MessagePack can hold it.
     """
 
+    keeps_dtype_metadata = True
+
     def __init__(
         self, sink: Sink, vocabulary: Vocabulary, guard: Guard | None = None, careful: bool = False
     ) -> None:
@@ -143,7 +145,7 @@ class Encoder:
     def array(self, value: NDArray[Any], depth: int) -> Any:
         original = value
         dtype = _spelling(value.dtype)
-        if dtype is None:
+        if dtype is None or (value.dtype.metadata and self.keeps_dtype_metadata):
             (dtype,) = self._unguarded([value.dtype], depth)
             value = _own_fields_only(value)
         fortran = value.ndim > 1 and value.flags.fnc
@@ -326,6 +328,9 @@ class Encoder:
             self._in_object = outside
 
     def _untrusted(self, value: Any, needed: str) -> Refused:
+        for adapter in libraries.of_type(type(value)):
+            if problem := adapter.objection(value):
+                return Refused(value, problem)
         kind = names.public_spelling(dotted(type(value)))
         needed = names.public_spelling(needed)
         subject = f"is a {kind}" if needed == kind else f"is a {kind} that needs {needed}"

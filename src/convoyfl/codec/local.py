@@ -33,6 +33,8 @@ class LocalEncoder(Encoder):
     over the recipes that that format lacked.
     """
 
+    keeps_dtype_metadata = False  # storage format 1 counts objects with this encoder
+
     def array(self, value: NDArray[Any], depth: int) -> Any:
         base = value.base
         # A base of another dtype is only the buffer that the array was decoded from.
@@ -98,6 +100,9 @@ class LocalDecoder(Decoder):
 
     def may_build(self, make: Any, tag: int) -> bool:
         return True
+
+    def checked_state(self, value: Any, state: Any) -> Any:
+        return state
 
     def may_fill(self, value: Any) -> bool:
         return True

@@ -169,6 +169,14 @@ class OmegaConf(Adapter):
         inherited = {name: flag for name, flag in flags.items() if flag is not None}
         return Recipe(make_config, (_describe(value), inherited, parent), holds_objects=True)
 
+    def objection(self, value: Any) -> str | None:
+        if dotted(type(value)) not in _CONTAINERS or not (resolvers := _resolvers(value)):
+            return None
+        return (
+            f"is a configuration that calls the resolver {min(resolvers)}, which would run on the "
+            "node that reads it. Put the values in first, with OmegaConf.resolve(config)."
+        )
+
     def local_recipe(self, value: Any) -> Recipe | None:
         return common.as_pickled(value) if has_base(type(value), *_CONTAINERS) else None
 

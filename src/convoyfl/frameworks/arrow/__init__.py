@@ -57,6 +57,14 @@ class Arrow(Adapter):
         written = streams.write(value)
         return written and Recipe(streams.make_value, written)
 
+    def objection(self, value: Any) -> str | None:
+        if streams.form_of(value) is None:
+            return None
+        return (
+            "has an Arrow type that would not arrive as it is. Register an extension type with "
+            "pyarrow.register_extension_type() on every node, or cast it to a plainer type."
+        )
+
     def local_recipe(self, value: Any) -> Recipe | None:
         return common.as_pickled(value) if streams.form_of(value) else None
 

@@ -102,6 +102,14 @@ class Polars(Adapter):
             return None
         return Recipe(make_frame if kind == _FRAME else make_series, (_written(frame),))
 
+    def objection(self, value: Any) -> str | None:
+        if has_base(type(value), "polars.lazyframe.frame.LazyFrame", "polars.expr.expr.Expr"):
+            return (
+                "is a polars query, which may read files or call functions where it is run. Hand "
+                "on its result, such as a lazy frame's collect(), or write the query in the step."
+            )
+        return None
+
     def local_recipe(self, value: Any) -> Recipe | None:
         return common.as_pickled(value) if dotted(type(value)) in self.tables else None
 
