@@ -45,8 +45,10 @@ class LocalEncoder(Encoder):
         return super().array(value, depth)
 
     def recipe(self, value: Any) -> Recipe | None:
-        local = (adapter.local_recipe(value) for adapter in libraries.of_type(type(value)))
-        recipe = next(filter(None, local), None) or super().recipe(value)
+        for adapter in libraries.of_type(type(value)):
+            if recipe := adapter.local_recipe(value):
+                return recipe
+        recipe = super().recipe(value)
         if recipe and isinstance(self._sink, Discard) and not names.was_in_format_1(recipe.make):
             return None
         return recipe
