@@ -15,6 +15,7 @@ from convoyfl.recovery.changes import Changes
 from convoyfl.recovery.clock import Clock
 from convoyfl.recovery.first_build import FirstBuild, Node
 from convoyfl.recovery.imports import ImportWatch
+from convoyfl.recovery.installed.watch import LibraryWatch
 from convoyfl.recovery.kinds import Kinds
 from convoyfl.recovery.modules import OwnModules
 from convoyfl.recovery.process import SharedGenerators
@@ -47,6 +48,7 @@ class Builder:
         self._shipped: set[str] = set()
         self.build = FirstBuild(Kinds(modules.is_own), blob_store.digest, self._clock)
         self.changes = Changes(self.build)
+        self.libraries = LibraryWatch(self.build)
         self.tops: list[Node] = []  # of the private attributes, and then of each module
         rebuilding.start_recording()
         self._chance.seed_process()
@@ -74,6 +76,11 @@ class Builder:
             nodes = self.build.add_private(private)
             self.tops.append(nodes[0])
             self._add_modules(nodes)
+            if lodgers := self.libraries.take_lodgers():
+                nodes = self.build.add_lodgers(lodgers)
+                self.tops.append(nodes[0])
+                self.changes.watch(nodes)
+                self._blob_store.release()
         self._is_importing = False
         return private
 
@@ -97,11 +104,19 @@ class Builder:
             if self._modules.is_shipped(name):
                 self._shipped.add(top.root)
         self.changes.watch(unwatched + found)
+        self.libraries.extend()
         self._blob_store.release()
         return found
 
     def _is_watched(self, module: str) -> bool:
-        return libraries.is_way_in(module) or self._joins_the_build(module)
+        return (
+            libraries.is_way_in(module) or self._joins_the_build(module) or self._is_spelt(module)
+        )
+
+    def _is_spelt(self, module: str) -> bool:
+        """Whether it is a library's that a step imports by name, and so may go on to change."""
+        is_outermost = not self._is_importing and not self._libraries_loading
+        return is_outermost and self.libraries.is_spelt(module)
 
     def _joins_the_build(self, module: str) -> bool:
         """Whether it is the user's, and not imported as a part of something that joins anyway."""
@@ -123,6 +138,8 @@ class Builder:
             self._libraries_loading.remove(library)
         if is_outermost and library in libraries.imported():
             self._chance.seed_library(library)
+        if self._is_spelt(module):
+            self.libraries.extend()
 
     @contextmanager
     def _around_own_import(self, module: str) -> Iterator[None]:

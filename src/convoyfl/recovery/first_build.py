@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from convoyfl.codec.code import nested_code
 from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery import memory, paths
 from convoyfl.recovery.clock import Clock, names_a_duration
@@ -27,10 +26,12 @@ from convoyfl.recovery.fingerprints import (
 from convoyfl.recovery.kinds import Kinds, code, containers, files, handles, objects
 from convoyfl.recovery.kinds.arrays import OverMemory
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Label, Namespace, Unsavable, pairs
+from convoyfl.recovery.spelling import Spelling
 
 _FEW = 16  # a list of more is data, not a stopwatch; more arrays are not hashed one by one
 
 PRIVATE = "self"  # the start of the private attributes' roots, as in "self.rows"
+LODGERS = "<libraries>"
 
 
 class Node:
@@ -127,7 +128,8 @@ class FirstBuild:
         # What the build could not make alike again, and so is saved as if a step had changed it.
         self.unsteady: list[tuple[Node, Sequence[Any]]] = []
         self._globals: dict[str, str] = {}  # the roots that are data in a module, with their names
-        self._words: set[str] = set()
+        self._unchecked: set[str] = set()
+        self.spelling = Spelling()
 
     def add_private(self, private: dict[str, Any]) -> list[Node]:
         """Returns the new nodes, the first of which is that of the dict itself."""
@@ -137,7 +139,7 @@ class FirstBuild:
         """`modules` has each under the name with which its roots are to start."""
         tops = [self._top(modules[name], code.MODULE, name) for name in sorted(modules)]
         for top in tops:
-            self._words |= _words_in_functions(top.value)
+            self.spelling.add(top.value)
             self._globals |= {
                 f"{top.root}.{name}": name
                 for name, value in code.MODULE.entries(top.value).items()
@@ -145,9 +147,16 @@ class FirstBuild:
             }
         return self._walk(tops, enters_code=True)
 
+    def add_lodgers(self, lodgers: dict[str, Any]) -> list[Node]:
+        """Objects that only a library holds. Their changes are saved, but they are not checked."""
+        self._unchecked.update(f"{LODGERS}.{name}" for name in lodgers)
+        return self._walk([self._top(lodgers, containers.DICT, LODGERS)], enters_code=True)
+
     def is_checked(self, root: str) -> bool:
         """A global that no function names only served the top level, so it need not be alike."""
-        return root not in self._globals or self._globals[root] in self._words
+        if root in self._unchecked:
+            return False
+        return root not in self._globals or self._globals[root] in self.spelling.names
 
     def sums(self, is_saved: Callable[[Area], bool] = lambda area: False) -> dict[str, int]:
         """Each root's fingerprint. Memory that a restart overwrites need not be built alike."""
@@ -322,14 +331,3 @@ def _huge_file(region: memory.Region) -> str | None:
             return owner.filename
         owner = owner.base
     return None
-
-
-def _words_in_functions(module: types.ModuleType) -> set[str]:
-    """The names in its functions, and the texts that `getattr` could make names of."""
-    try:
-        top_level = module.__spec__.loader.get_code(module.__name__)  # type: ignore[union-attr]
-        _, *inner = nested_code(top_level)
-    except Exception:  # with no code to read, any of its globals may be in use
-        return set(vars(module))
-    texts = (each for code in inner for each in code.co_consts if type(each) is str)
-    return {*texts, *(name for code in inner for name in code.co_names)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.buffers import Packer
@@ -13,7 +13,7 @@ from convoyfl.codec.grammar import FLOW_MODULE, without_collector
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
 from convoyfl.protocol.messages import OwnState, encode, files_of, new_hash
-from convoyfl.recovery import format1, record
+from convoyfl.recovery import record
 from convoyfl.recovery.builder import CALLABLE, Builder, Import
 from convoyfl.recovery.first_build import PRIVATE
 from convoyfl.recovery.kinds import handles
@@ -24,8 +24,12 @@ from convoyfl.recovery.process import ProcessState, restore_import_path
 from convoyfl.recovery.reader import Misfit, Reader
 from convoyfl.recovery.record import Origin, Progress, Record
 from convoyfl.recovery.reseeding import reseeding
+from convoyfl.recovery.tables import Digests, Tables
 from convoyfl.recovery.writer import FLOW, Problem, Writer
 from convoyfl.text import listing
+
+if TYPE_CHECKING:
+    from convoyfl.recovery.format1 import SavedState
 
 _RESTARTED = "This node's worker was restarted, and"
 
@@ -65,17 +69,19 @@ class OwnStateKeeper:
         stored = (
             Record(saved.graph, blob_store) if saved and saved.layout == record.LAYOUT else None
         )
-        older = format1.SavedState(saved, blob_store, vocabulary) if saved and not stored else None
+        older = _in_format_1(saved, blob_store, vocabulary) if saved and not stored else None
         self._origin = stored.origin() if stored else Origin()
         if older and older.birth:
             self._origin.births[CALLABLE] = older.birth
         sizes = stored.progress.file_sizes if stored else {}
-        self._outputs = Outputs(terms.folder, self._origin.built_files, sizes)
+        deleted = stored.progress.deleted_files if stored else []
+        self._outputs = Outputs(terms.folder, self._origin.built_files, sizes, deleted)
         if older:  # that format does not say which files the steps wrote
             self._outputs.take_all_as_written()
         builder = self._builder = Builder(self._origin, self._seed, self._modules, blob_store)
         self._build = builder.build
         self._changes = builder.changes
+        self._libraries = builder.libraries
         with self._outputs.shielded():
             self.flow, build_private = builder.load(load, self._is_same_source)
             self.private = builder.call(build_private)
@@ -83,6 +89,7 @@ class OwnStateKeeper:
             if stored:
                 restore_import_path(stored.progress.process)
                 builder.import_the_rest()
+        self._tables = Tables(self._build)
         self.build = self._name_build()
         self._has_new_data = terms.accepted_build in ("", self.build)
 
@@ -114,16 +121,24 @@ class OwnStateKeeper:
         What cannot be saved is no failure yet: the live worker goes on, and only a restart fails.
         """
         try:
+            self._libraries.update()
             self._changes.update(self._roots())
             changed = self._changes.changed_entries(self._builder.tops[0])
             writer = Writer(self._build, self._anchors(), self._vocabulary.spell)
             packer = Packer(self._blob_store)
             writer.private({name: self.private[name] for name in changed})
             writer.attributes(attributes)
+            writer.edits(self._libraries.edits + self._process.made_generators())
             writer.patches(self._changes.changed)
             script, private_blobs = writer.finish(packer)
             self._outputs.settle([*self._first_outputs(), *writer.outputs])
-            progress = Progress(hidden, self._process.capture(), self._outputs.sizes)
+            progress = Progress(
+                hidden,
+                self._process.capture(),
+                self._outputs.sizes,
+                self._outputs.deleted(),
+                self._tables.unwritten(),
+            )
             graph = record.pack(packer, self._origin_as_bytes(), progress, script)
         finally:
             self._blob_store.release()
@@ -165,14 +180,16 @@ class OwnStateKeeper:
         data = sorted(
             each for each in self._build.sums().items() if not self._builder.is_shipped(each[0])
         )
-        new = new_hash(encode([saved and saved.build, data])).hexdigest()
+        tables = sorted(self._tables.unwritten().items())
+        new = new_hash(encode([saved and saved.build, data, *tables])).hexdigest()
         return old if old and accepted not in ("", new) else new
 
     def _restore(self, stored: Record) -> None:
         build = self._build
         main = self._vocabulary.main
         if not self._has_new_data:
-            self._require_same_build({key for key, root, *_ in stored.script.regions if root})
+            overwritten = {key for key, root, *_ in stored.script.regions if root}
+            self._require_same_build(overwritten, stored.progress.tables)
         found: dict[int, Any] = {node.key: node for node in build.nodes.values()}
         found |= {area.key: area for area in build.areas}
 
@@ -185,6 +202,7 @@ class OwnStateKeeper:
             calls = any(each[1] == handles.REBUILT.name for each in stored.script.instructions)
             with without_collector(), self._outputs.shielded() if calls else nullcontext():
                 vars(self.flow).update(reader.restore())
+            self._libraries.restore(reader.edits())
             self._process.restore(stored.progress.process)
         except Misfit as misfit:
             subject = self._spelt(misfit.root) if misfit.root else "its saved state"
@@ -201,13 +219,14 @@ class OwnStateKeeper:
             ) from error
         self.hidden = stored.progress.hidden
 
-    def _require_same_build(self, overwritten: set[int | None]) -> None:
+    def _require_same_build(self, overwritten: set[int | None], tables: Digests) -> None:
         sums = self._build.sums(lambda area: area.key in overwritten)
         different = [
             self._spelt(root)
             for root, first in self._origin.fingerprints.items()
             if sums.get(root) != first and self._must_be_alike(root)
         ]
+        different += map(self._spelt, self._tables.differing_from(tables))
         if different:
             raise StorageError(
                 f"{_RESTARTED} {listing(different, most=10)} came out differently than when this "
@@ -227,7 +246,9 @@ class OwnStateKeeper:
     # Saving
 
     def _roots(self) -> list[Any]:
-        return [vars(self.flow), *(top.value for top in self._builder.tops)]
+        edits = self._libraries.edits + self._process.made_generators()
+        in_libraries = [each for edit in edits for each in edit[2:]]
+        return [vars(self.flow), *(top.value for top in self._builder.tops), in_libraries]
 
     def _anchors(self) -> dict[int, Any]:
         return {1: self.flow, 2: vars(self.flow), 3: self.flow.runtime}
@@ -257,6 +278,12 @@ class OwnStateKeeper:
         return f"the global {rest if owner == FLOW_MODULE else path}"
 
 
+def _in_format_1(saved: OwnState, blob_store: BlobStore, vocabulary: Vocabulary) -> "SavedState":
+    from convoyfl.recovery.format1 import SavedState  # few workers need it
+
+    return SavedState(saved, blob_store, vocabulary)
+
+
 def _unsaved_of(saved: OwnState | None) -> dict[str, str]:
     if saved is None or saved.layout == record.LAYOUT:
         return dict(saved.unsaved) if saved else {}
@@ -268,7 +295,7 @@ def saved_private_attributes(
 ) -> dict[str, Any]:
     """Those that steps have changed, with None in place of what the callable would rebuild."""
     if own.layout != record.LAYOUT:
-        return format1.SavedState(own, blob_store, vocabulary).export()
+        return _in_format_1(own, blob_store, vocabulary).export()
     stored = Record(own.graph, blob_store)
     try:
         return Reader(stored.script, stored.buffer, {}, lambda root: True, vocabulary.main).export()

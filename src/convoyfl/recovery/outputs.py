@@ -19,7 +19,7 @@ from convoyfl.errors import StorageError
 from convoyfl.recovery import rebuilding
 from convoyfl.recovery.kinds.base import Kind
 from convoyfl.recovery.kinds.files import flushed, lasting_path_of
-from convoyfl.recovery.shelter import Shelter
+from convoyfl.recovery.shelter import SQLITE_OWN, Shelter
 
 _CHANGED = (-1, -1)  # in place of a size and time, which no file then matches
 
@@ -28,14 +28,20 @@ class Outputs:
     """Paths are relative to `folder`, the run's working folder, if they lie in it.
 
     `built` has the size and time of each file as the build left it, and `sizes` the size of each
-    that was being written when the last task ended.
+    that was being written when the last task ended. `deleted` are those that were gone by then.
     """
 
     def __init__(
-        self, folder: Path, built: dict[str, tuple[int, int]], sizes: dict[str, int]
+        self,
+        folder: Path,
+        built: dict[str, tuple[int, int]],
+        sizes: dict[str, int],
+        deleted: list[str],
     ) -> None:
         self.built = built
         self.sizes = sizes
+        self._deleted = deleted
+        self._by_folder: dict[str, set[str]] = {}  # the names of all that a build has left
         self._folder = folder.resolve()
         self._synced: dict[Path, tuple[int, int]] = {}
 
@@ -50,6 +56,7 @@ class Outputs:
             for name in self.built.keys() | self.sizes.keys()
             if _mark(self._folder / name) not in (None, self.built.get(name))
         ]
+        gone = [name for name in self._deleted if not (self._folder / name).exists()]
         shelter = Shelter(self._folder)
         with _storage_errors():
             shelter.take_in(changed, others=self._files())
@@ -60,8 +67,25 @@ class Outputs:
                 changed = shelter.give_back()
                 for name, size in self.sizes.items():
                     _cut(self._folder / name, size)
+                for name in gone:
+                    (self._folder / name).unlink(missing_ok=True)
         self.built = {name: _mark(self._folder / name) or _CHANGED for name in self._files()}
         self.built |= dict.fromkeys(changed, _CHANGED)
+        for name in filter(lambda name: not os.path.isabs(name), [*self.built, *self._deleted]):
+            folder, file = os.path.split(name)
+            if not file.endswith(SQLITE_OWN):
+                self._by_folder.setdefault(folder, set()).add(file)
+
+    def deleted(self) -> list[str]:
+        """The files that a build has left in the working folder, and that are gone now."""
+        found: list[str] = []
+        for folder, files in self._by_folder.items():
+            try:
+                missing = files.difference(os.listdir(self._folder / folder))
+            except OSError:
+                missing = files
+            found += (os.path.join(folder, file) for file in sorted(missing))
+        return found
 
     def begin(self, handles: Iterable[tuple[Kind, Any]], record: Path) -> None:
         """After a build with no saved state: cut off what an earlier try of round 1 appended."""

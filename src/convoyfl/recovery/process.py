@@ -4,8 +4,9 @@ import ctypes
 import importlib
 import os
 import random
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from convoyfl.codec import generators, libraries
 from convoyfl.codec.adapter import Switch
 from convoyfl.codec.classes import per_type
 from convoyfl.codec.names import find_anything
+from convoyfl.recovery.installed.places import ATTRIBUTE, Edit, Path
+from convoyfl.recovery.installed.search import GENERATORS
 from convoyfl.recovery.kinds import code
 from convoyfl.recovery.kinds import generators as generator_kinds
 from convoyfl.recovery.kinds.base import Kind, adapters_choice
@@ -26,12 +29,23 @@ def _extend_import_path(system: Any, saved: list[str]) -> None:
 # Searching these would only cost time: `generators` has what they keep.
 _WITHOUT_GENERATORS = sys.stdlib_module_names | {"convoyfl"}
 
+_NAMES_A_GENERATOR = re.compile(r"rng|rand|generator|^_*(rs|r|gen)$", re.IGNORECASE)
+
 _TWISTER_BYTES = 625 * 4  # its words, and its position among them
 
 # Those of Python itself. A library's are in its adapter.
 _SWITCHES = {
     "folder": Switch.of_functions("os", "getcwd", "chdir"),
     "import path": Switch("sys", lambda system: system.path.copy(), _extend_import_path),
+    "recursion limit": Switch.of_functions("sys", "getrecursionlimit", "setrecursionlimit"),
+    "digits": Switch.of_functions("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    "socket timeout": Switch.of_functions("socket", "getdefaulttimeout", "setdefaulttimeout"),
+    "csv limit": Switch.of_functions("csv", "field_size_limit", "field_size_limit"),
+    "locale": Switch(
+        "_locale",
+        lambda locale: locale.setlocale(locale.LC_ALL),
+        lambda locale, saved: locale.setlocale(locale.LC_ALL, saved),
+    ),
     "decimal precision": Switch(
         "decimal",
         lambda decimal: (decimal.getcontext().prec, decimal.getcontext().rounding),
@@ -79,6 +93,18 @@ class ProcessState:
         self._searched: set[str] = set()
         self._module_count = 0
         self._generators: dict[tuple[str, str], Any] = {}
+        # Where a library has None for now, and may make a generator when it first needs one.
+        self._vacancies: list[tuple[Path, Mapping[str, Any], str]] = []
+        self._library_generators()
+
+    def made_generators(self) -> list[Edit]:
+        """Those that libraries have made since they were imported."""
+        self._library_generators()
+        return [
+            Edit(ATTRIBUTE, path, name, entries[name])
+            for path, entries, name in self._vacancies
+            if type(entries.get(name)) in GENERATORS
+        ]
 
     def capture(self) -> dict[str, Any]:
         switches = _read_switches().items()
@@ -134,6 +160,7 @@ class ProcessState:
             for name in sorted(sys.modules.keys() - self._searched):
                 self._searched.add(name)
                 if _may_hold_generators(name) and not self._is_own(name):
+                    self._vacancies += _vacancies_in(name)
                     for path, generator in _generators_in(name):
                         if id(generator) not in known:
                             known.add(id(generator))
@@ -173,6 +200,20 @@ def _read_switches() -> dict[str, Any]:
             except (AttributeError, RuntimeError):  # this version, or this use of it, has none
                 continue
     return found
+
+
+def _vacancies_in(module: str) -> list[tuple[Path, Mapping[str, Any], str]]:
+    scope = code.globals_of(sys.modules.get(module))
+    holders: list[tuple[Path, Mapping[str, Any]]] = [((module,), scope)]
+    for name, value in list(scope.items()):
+        if issubclass(type(value), type) and vars(value).get("__module__") == module:
+            holders.append(((module, name), vars(value)))
+    return [
+        (path, entries, name)
+        for path, entries in holders
+        for name, value in list(entries.items())
+        if value is None and type(name) is str and _NAMES_A_GENERATOR.search(name)
+    ]
 
 
 def _generators_in(module: str) -> list[tuple[str, Any]]:

@@ -9,6 +9,7 @@ import numpy as np
 from convoyfl.codec.grammar import FLOW_MODULE
 from convoyfl.recovery import memory
 from convoyfl.recovery.first_build import Area, Node
+from convoyfl.recovery.installed.places import Edit
 from convoyfl.recovery.kinds import code, containers
 from convoyfl.recovery.kinds.base import Kind, Namespace, kind_named, pairs
 from convoyfl.recovery.script import ADDRESS, MAKE, PROCESS, Script
@@ -57,6 +58,13 @@ class Reader:
                 self._region(number)
         self._carry_out(self._script.instructions)
         return self._values(self._script.attributes, is_needed=True)
+
+    def edits(self) -> list[Edit]:
+        """Those that steps had made in libraries. Call it after `restore`."""
+        return [
+            Edit(how, path, *self._whole(parts, is_needed=True))
+            for how, path, *parts in self._script.edits
+        ]
 
     def export(self) -> dict[str, Any]:
         """The changed private attributes, with None for data sets, handles and read-only arrays."""

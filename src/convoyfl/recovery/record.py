@@ -41,6 +41,8 @@ class Progress:
     hidden: list[str]  # private attributes that the aggregator's steps have deleted for now
     process: dict[str, Any]  # see `ProcessState`
     file_sizes: dict[str, int]  # see `Outputs`
+    deleted_files: list[str] = field(default_factory=list)
+    tables: dict[str, dict[str, str]] = field(default_factory=dict)  # see `Tables`
 
 
 def pack(packer: Packer, origin: bytes, progress: Progress, script: Script) -> Packed:

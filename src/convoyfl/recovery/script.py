@@ -16,6 +16,7 @@ A part of the arguments or filling is an atom, or a tuple:
     (PROCESS, None)     the id of the process
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 MAKE = 0
@@ -34,3 +35,4 @@ class Script(NamedTuple):
     # The region's key in the first build; its root, if it has changed; its bytes, or the number of
     # their buffer; and `Region.storage_place`.
     regions: list[tuple[int | None, str | None, bytes | int | None, str | None]]
+    edits: Sequence[tuple[Any, ...]] = ()  # in libraries: each `Edit`, with parts for its last two

@@ -19,7 +19,7 @@ from convoyfl.linux import descriptors
 from convoyfl.recovery.kinds.files import path_of
 
 _SQLITE = b"SQLite format 3\0"
-_SQLITE_OWN = ("-wal", "-shm", "-journal")
+SQLITE_OWN = ("-wal", "-shm", "-journal")
 _NAME = ".kept-by-convoyfl"
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
@@ -67,7 +67,7 @@ class Shelter:
                 writers = [each for each, at in handles if at == path and each.writable()]
                 _put_back(self._copy_of(name), path, writers, path in foreign)
         for name, _ in files_under(self._links):
-            if not (self._folder / name).exists() and not name.endswith(_SQLITE_OWN):
+            if not (self._folder / name).exists() and not name.endswith(SQLITE_OWN):
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._links / name).replace(self._folder / name)
         shutil.rmtree(self._root, ignore_errors=True)
@@ -81,7 +81,7 @@ def _put_back(copy: Path, path: Path, writers: list[Any], is_foreign: bool) -> N
     """Into the file as it now stands, which the new handles have open."""
     for writer in writers:
         writer.flush()
-    if path.name.endswith(_SQLITE_OWN):
+    if path.name.endswith(SQLITE_OWN):
         return  # read along with the copy of its database
     if _is_sqlite(copy) and path.exists():
         import sqlite3

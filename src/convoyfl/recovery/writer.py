@@ -10,6 +10,7 @@ from convoyfl.codec.walk import is_data_set
 from convoyfl.recovery import paths
 from convoyfl.recovery.fingerprints import is_address, is_process_id
 from convoyfl.recovery.first_build import PRIVATE, FirstBuild, Node
+from convoyfl.recovery.installed.places import Edit
 from convoyfl.recovery.kinds import arrays, code
 from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs
 from convoyfl.recovery.memory import Buffer, Span
@@ -36,7 +37,7 @@ class _Fill(NamedTuple):
 
 
 class Writer:
-    """Call `private`, `attributes`, `patches` and `finish`, in that order.
+    """Call `private`, `attributes`, `edits`, `patches` and `finish`, in that order.
 
     `anchors` are objects that every worker has of its own, such as the flow, by their keys.
     `spell` gives the name under which a module is stored.
@@ -97,6 +98,12 @@ class Writer:
             for each, size in zip(lists, sizes, strict=True):
                 del each[size:]
 
+    def edits(self, edits: list[Edit]) -> None:
+        self._edits = [
+            (edit.how, edit.path, *(self._write(each, edit.root) for each in edit[2:]))
+            for edit in edits
+        ]
+
     def patches(self, changed: list[Node]) -> None:
         for node in changed:
             if id(node.value) not in self._filled:
@@ -112,7 +119,7 @@ class Writer:
         places += regions.place(self._memory[self._private_memory :], is_whole=False)
         packer.flush()
         regions.add_changed()
-        parts = self._private, self._attributes, places, regions.table
+        parts = self._private, self._attributes, places, regions.table, self._edits
         return Script(self._instructions, self._private_end, *parts), private_blobs
 
     # Walking. Each visit is a generator that yields the objects to be written before it goes on.

@@ -51,7 +51,8 @@ class Kinds:
     def __init__(self, is_own: Callable[[str], bool]) -> None:
         self.is_own = is_own
         self._choices: dict[type, Choice] = {}
-        self._named: dict[int, tuple[Any, Kind]] = {}  # by id, with the object to keep that valid
+        self._named: dict[int, tuple[Any, code.Named]] = {}  # by id, which the object keeps valid
+        self._unnamed: dict[int, Any] = {}
         self._searched_for_sentinels = 0
 
     def of(self, value: Any) -> Kind:
@@ -70,6 +71,20 @@ class Kinds:
             )
             return _around(value, [p for p in parts if isinstance(self.of(p), handles.Service)])
         return kind.held_by(holders)
+
+    def named(self) -> list[tuple[Any, tuple[str, str]]]:
+        """The libraries' objects that have been met so far, each with its module and name."""
+        return [(value, kind.place) for value, kind in self._named.values()]
+
+    def name(self, value: Any, module: str, name: str) -> None:
+        """A new worker will find a library's object here, whatever that says of itself."""
+        if id(value) not in self._named:
+            self._named[id(value)] = value, code.Named(module, name)
+
+    def unname(self, value: Any) -> None:
+        """A new worker will find something else under the name that this object claims."""
+        self._named.pop(id(value), None)
+        self._unnamed[id(value)] = value
 
     def _of(self, value: Any) -> Kind:
         choice = self._choices.get(type(value))
@@ -144,7 +159,7 @@ class Kinds:
     # Choices that depend on the value
 
     def _by_name(self, value: Any, place: tuple[str, str] | None) -> Kind | None:
-        if place is None or self.is_own(place[0]):
+        if place is None or self.is_own(place[0]) or id(value) in self._unnamed:
             return None
         self._named[id(value)] = value, code.Named(*place)
         return self._named[id(value)][1]

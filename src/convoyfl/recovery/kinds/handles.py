@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import logging
 import os
 import queue
 import random
@@ -32,7 +33,6 @@ _SERVICES = (
     "joblib.parallel.Parallel",
     "lmdb.",
     "builtins.Environment",  # lmdb's, which names no module
-    "logging.Handler",
     "multiprocessing.pool.Pool",
     "multiprocessing.synchronize.SemLock",
     "psycopg.",
@@ -91,6 +91,34 @@ class Watched(Service):
             return self._signature(value)
         except ValueError:
             return "closed"
+
+
+class BuiltHandler(Service):
+    """One of `logging`'s that the build has made, and makes again."""
+
+    def held_by(self, holders: Sequence[Any]) -> Kind:
+        return NEW_HANDLER
+
+
+class NewHandler(Kind):
+    """One that a step has made. Its constructor is passed by, as that may empty its file."""
+
+    name = "logging.Handler"
+    is_handle = True
+
+    def arguments(self, value: Any) -> Sequence[Any]:
+        return [type(value)]
+
+    def filling(self, value: Any) -> Sequence[Any]:
+        return [{name: each for name, each in vars(value).items() if name != "lock"}]
+
+    def make(self, *arguments: Any) -> Any:
+        handler = object.__new__(arguments[0])
+        logging.Handler.__init__(handler)
+        return handler
+
+    def fill(self, value: Any, filling: list[Any]) -> None:
+        vars(value).update(filling[0])
 
 
 class Rebuilt(Kind):
@@ -239,6 +267,7 @@ _LOCK = type(threading.Lock())
 
 SERVICE = Service()
 OPAQUE = Opaque()
+NEW_HANDLER = NewHandler()
 FINISHED_THREAD = FinishedThread()
 REBUILT = Rebuilt()
 SENTINEL = Sentinel()
@@ -254,5 +283,6 @@ BY_TYPE: dict[type, Kind] = {
 }
 BY_BASE: dict[str, Kind] = {
     "_hashlib.HASH": Watched(lambda hasher: hasher.digest()),
+    "logging.Handler": BuiltHandler(),
     "tensorboardX.writer.SummaryWriter": EVENT_WRITER,
 }

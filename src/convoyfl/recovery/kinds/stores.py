@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from convoyfl import limits
 from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds.base import (
     Kind,
@@ -13,6 +14,9 @@ from convoyfl.recovery.kinds.base import (
 )
 from convoyfl.recovery.kinds.files import HASHED_UP_TO
 from convoyfl.recovery.kinds.handles import Service, Watched
+
+_ROWS_HASHED_UP_TO = 64 * limits.MIB
+_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'"
 
 
 class Source(Service):
@@ -127,6 +131,24 @@ class Database(Kind):
             value.close()
         elif content:
             value.deserialize(content)
+
+    def writes(self, value: Any) -> object:
+        """For one in a file: something that changes with each write, through any connection."""
+        files = self._files(value)
+        if not files or not files[0]:
+            return None
+        return value.total_changes, self._ask(value, "PRAGMA data_version")
+
+    def tables(self, value: Any) -> dict[str, str]:
+        """A digest of each table that has rows. In a large database, only their number."""
+        is_large = os.path.getsize((self._files(value) or [""])[0]) > _ROWS_HASHED_UP_TO
+        found = {}
+        for (name,) in self._ask(value, _TABLES):
+            quoted = '"' + str(name).replace('"', '""') + '"'
+            if self._ask(value, f"SELECT 1 FROM {quoted} LIMIT 1"):
+                rows = self._ask(value, f"SELECT {'count(*)' if is_large else '*'} FROM {quoted}")
+                found[str(name)] = new_hash(repr(rows).encode()).hexdigest()
+        return found
 
     def _content(self, value: Any) -> bytes | None:
         has_pages = self._files(value) == [""] and self._ask(value, "PRAGMA page_count") != [(0,)]
