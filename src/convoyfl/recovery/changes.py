@@ -19,6 +19,7 @@ from convoyfl.recovery.first_build import Area, FirstBuild, Node
 from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, Namespace, pairs
 
 _BATCH = 256
+_GLIMPSED = 10_000  # for a batch that holds more, a second list would cost too much memory
 
 
 class _Batch:
@@ -29,6 +30,22 @@ class _Batch:
         self._set(nodes)
 
     def take_changed(self) -> list[Node]:
+        if self._glimpsed is not None and self._looks_the_same(*self._glimpsed):
+            return []
+        changed = self._compare()
+        glimpses = self._kind.glimpses(self._values) if sum(self._sizes) <= _GLIMPSED else None
+        if glimpses is not None:
+            self._glimpsed = list(map(len, glimpses)), list(chain.from_iterable(glimpses))
+        return changed
+
+    def _looks_the_same(self, sizes: list[int], items: list[Any]) -> bool:
+        now = self._kind.glimpses(self._values) or []
+        try:
+            return list(map(len, now)) == sizes and all(map(is_, chain.from_iterable(now), items))
+        except RuntimeError:  # a thread is changing one of them
+            return False
+
+    def _compare(self) -> list[Node]:
         try:
             now = list(map(self._kind.held, self._values))
         except Exception:
@@ -47,6 +64,7 @@ class _Batch:
 
     def _set(self, nodes: list[Node]) -> None:
         self._nodes = nodes
+        self._glimpsed: tuple[list[int], list[Any]] | None = None
         self._values = [node.value for node in nodes]
         self._held = [node.held for node in nodes]
         self._sizes = list(map(len, self._held))

@@ -12,16 +12,16 @@ from convoyfl.codec.buffers import Packer
 from convoyfl.codec.grammar import FLOW_MODULE, without_collector
 from convoyfl.codec.vocabulary import Vocabulary
 from convoyfl.errors import StorageError
-from convoyfl.protocol.messages import OwnState, encode, files_of, new_hash
+from convoyfl.protocol.messages import OwnState, Packed, encode, files_of, new_hash
 from convoyfl.recovery import record
 from convoyfl.recovery.builder import CALLABLE, Builder, Import
 from convoyfl.recovery.first_build import PRIVATE
+from convoyfl.recovery.installed.places import Edit
 from convoyfl.recovery.kinds import handles
 from convoyfl.recovery.kinds.base import Kind
 from convoyfl.recovery.modules import OwnModules
 from convoyfl.recovery.outputs import Outputs
 from convoyfl.recovery.process import ProcessState, restore_import_path
-from convoyfl.recovery.reader import Misfit, Reader
 from convoyfl.recovery.record import Origin, Progress, Record
 from convoyfl.recovery.reseeding import reseeding
 from convoyfl.recovery.tables import Digests, Tables
@@ -112,7 +112,7 @@ class OwnStateKeeper:
         """Around a task: move every random generator to a stream of its own, which `salt` picks."""
         self._origin.salt = new_hash(self._origin.salt + salt).digest()
         self._process.reseed(salt)
-        return reseeding(self.flow, self._roots(), self._changes.reachable, salt)
+        return reseeding(self.flow, self._roots(self._edits()), self._changes.reachable, salt)
 
     @without_collector()
     def save(self, attributes: dict[str, Any], hidden: list[str]) -> OwnState:
@@ -122,13 +122,14 @@ class OwnStateKeeper:
         """
         try:
             self._libraries.update()
-            self._changes.update(self._roots())
+            edits = self._edits()
+            self._changes.update(self._roots(edits))
             changed = self._changes.changed_entries(self._builder.tops[0])
             writer = Writer(self._build, self._anchors(), self._vocabulary.spell)
             packer = Packer(self._blob_store)
             writer.private({name: self.private[name] for name in changed})
             writer.attributes(attributes)
-            writer.edits(self._libraries.edits + self._process.made_generators())
+            writer.edits(edits)
             writer.patches(self._changes.changed)
             script, private_blobs = writer.finish(packer)
             self._outputs.settle([*self._first_outputs(), *writer.outputs])
@@ -142,18 +143,12 @@ class OwnStateKeeper:
             graph = record.pack(packer, self._origin_as_bytes(), progress, script)
         finally:
             self._blob_store.release()
-        doubts = (each for each in self._build.doubts if self._build.is_checked(each[0].root))
-        problems = {node.root: Problem(node.path(), why) for node, why in doubts}
-        unsaved = {
-            root: self._sentence(each) for root, each in (problems | writer.problems).items()
-        }
-        kept = {blob.digest for blob in (graph.skeleton, *graph.buffers[:private_blobs])}
         folders = map(self._modules.operators_folder, writer.modules)
         return OwnState(
             graph,
             changed,
-            [digest for digest in files_of(graph) if changed and digest in kept],
-            unsaved,
+            _private_files(graph, private_blobs) if changed else [],
+            self._sentences(writer.problems) if writer.problems or self._build.doubts else {},
             sorted(set(filter(None, folders))),
             self._terms.source,
             record.LAYOUT,
@@ -185,6 +180,8 @@ class OwnStateKeeper:
         return old if old and accepted not in ("", new) else new
 
     def _restore(self, stored: Record) -> None:
+        from convoyfl.recovery.reader import Misfit, Reader  # a run's first worker needs neither
+
         build = self._build
         main = self._vocabulary.main
         if not self._has_new_data:
@@ -245,8 +242,10 @@ class OwnStateKeeper:
 
     # Saving
 
-    def _roots(self) -> list[Any]:
-        edits = self._libraries.edits + self._process.made_generators()
+    def _edits(self) -> list[Edit]:
+        return self._libraries.edits + self._process.made_generators()
+
+    def _roots(self, edits: list[Edit]) -> list[Any]:
         in_libraries = [each for edit in edits for each in edit[2:]]
         return [vars(self.flow), *(top.value for top in self._builder.tops), in_libraries]
 
@@ -265,6 +264,11 @@ class OwnStateKeeper:
             self._pickled_origin = version, origin.pickled()
         return self._pickled_origin[1]
 
+    def _sentences(self, problems: dict[str, Problem]) -> dict[str, str]:
+        doubts = (each for each in self._build.doubts if self._build.is_checked(each[0].root))
+        doubted = {node.root: Problem(node.path(), why) for node, why in doubts}
+        return {root: self._sentence(each) for root, each in (doubted | problems).items()}
+
     def _sentence(self, problem: Problem) -> str:
         cure = problem.unsavable.cure
         if problem.path.startswith(f"{FLOW}."):
@@ -276,6 +280,11 @@ class OwnStateKeeper:
         if owner in (PRIVATE, FLOW):
             return f"self.{rest}"
         return f"the global {rest if owner == FLOW_MODULE else path}"
+
+
+def _private_files(graph: Packed, private_blobs: int) -> list[str]:
+    kept = {blob.digest for blob in (graph.skeleton, *graph.buffers[:private_blobs])}
+    return [digest for digest in files_of(graph) if digest in kept]
 
 
 def _in_format_1(saved: OwnState, blob_store: BlobStore, vocabulary: Vocabulary) -> "SavedState":
@@ -296,6 +305,8 @@ def saved_private_attributes(
     """Those that steps have changed, with None in place of what the callable would rebuild."""
     if own.layout != record.LAYOUT:
         return _in_format_1(own, blob_store, vocabulary).export()
+    from convoyfl.recovery.reader import Reader
+
     stored = Record(own.graph, blob_store)
     try:
         return Reader(stored.script, stored.buffer, {}, lambda root: True, vocabulary.main).export()

@@ -26,15 +26,17 @@ class OwnModules:
     def is_own(self, name: str) -> bool:
         package = name.partition(".")[0]
         is_loader = package == self._loader_package and package not in _NEVER_OWN
-        return is_loader or self.is_shipped(name) or self.operators_folder(name) is not None
+        return is_loader or self.is_shipped(name) or self._folder_of(package) is not None
 
     def operators_folder(self, name: str) -> str | None:
         """Where a module lies that is neither installed nor shipped."""
-        package = name.partition(".")[0]
-        if package in _NEVER_OWN or self.is_shipped(name):
+        return None if self.is_shipped(name) else self._folder_of(name.partition(".")[0])
+
+    def _folder_of(self, package: str) -> str | None:
+        if package in _NEVER_OWN:
             return None
         try:
-            return self._finder.folder_of(name)
+            return self._finder.folder_of(package)
         except (ImportError, ValueError):  # something has put a stand-in among the modules
             return None
 

@@ -6,10 +6,9 @@ synced with each task. The callable runs again, and may open its log with "w" ag
 have appended more, which is cut off again where the file is the run's own.
 """
 
-import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -87,24 +86,31 @@ class Outputs:
             found += (os.path.join(folder, file) for file in sorted(missing))
         return found
 
-    def begin(self, handles: Iterable[tuple[Kind, Any]], record: Path) -> None:
+    def begin(self, handles: Sequence[tuple[Kind, Any]], record: Path) -> None:
         """After a build with no saved state: cut off what an earlier try of round 1 appended."""
         self.settle(handles)
+        if not (self.sizes or record.exists()):
+            return
+        import json  # few workers get here
+
         with _storage_errors():
             if record.exists():
                 with suppress(ValueError):  # a crash cut the record short, before any step ran
                     for name, size in json.loads(record.read_text()).items():
                         _cut(self._folder / name, size)
-            elif self.sizes:
+            else:
                 record.write_text(json.dumps(self.sizes))
 
-    def settle(self, handles: Iterable[tuple[Kind, Any]]) -> None:
+    def settle(self, handles: Sequence[tuple[Kind, Any]]) -> None:
         """Put all that has been written on the disk, and note how much that is."""
         self.sizes = {}
+        logs = _log_files()
+        if not (handles or logs or rebuilding.any_alive()):
+            return
         with _storage_errors():
             rebuilding.flush_all()
             files = [kind.flush(value) for kind, value in handles]
-            files += map(flushed, (*rebuilding.files(), *_log_files()))
+            files += map(flushed, (*rebuilding.files(), *logs))
             for file in filter(None, files):
                 self._settle(file)
 

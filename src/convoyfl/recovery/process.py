@@ -1,6 +1,7 @@
 """State that belongs to the process: libraries' own generators, and switches that steps set."""
 
 import ctypes
+import functools
 import importlib
 import os
 import random
@@ -32,6 +33,12 @@ _WITHOUT_GENERATORS = sys.stdlib_module_names | {"convoyfl"}
 _NAMES_A_GENERATOR = re.compile(r"rng|rand|generator|^_*(rs|r|gen)$", re.IGNORECASE)
 
 _TWISTER_BYTES = 625 * 4  # its words, and its position among them
+
+# What the C class under `random.Random` adds to a bare object.
+_PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_PYTHON_TWISTER = (ctypes.c_char * _PYTHON_BYTES).from_address(
+    id(random._inst) + object.__basicsize__
+)
 
 # Those of Python itself. A library's are in its adapter.
 _SWITCHES = {
@@ -67,12 +74,12 @@ class SharedGenerators:
 
     def __init__(self) -> None:
         self._seeded = generators.python_state() | generators.numpy_state()
-        self._python = random.getstate()
+        self._python = _python_words()
         self._numpy = _numpy_words()
 
     def capture(self) -> dict[str, Any]:
         states = generators.library_states()
-        if random.getstate() != self._python:
+        if _python_words() != self._python:
             states |= generators.python_state()
         if _numpy_words() != self._numpy:
             states |= generators.numpy_state()
@@ -107,14 +114,15 @@ class ProcessState:
         ]
 
     def capture(self) -> dict[str, Any]:
-        switches = _read_switches().items()
+        switches = _read_switches()
+        changed = {} if switches == self._switches else switches
         return {
             "generators": self._shared.capture(),
             "libraries": {
                 place: _state_kind(type(each)).filling(each)
                 for place, each in self._library_generators().items()
             },
-            "switches": {name: now for name, now in switches if now != self._switches.get(name)},
+            "switches": {name: now for name, now in changed.items() if now != self._switches.get(name)},
             "environment": self._changed_variables(),
         }
 
@@ -160,12 +168,30 @@ class ProcessState:
             for name in sorted(sys.modules.keys() - self._searched):
                 self._searched.add(name)
                 if _may_hold_generators(name) and not self._is_own(name):
-                    self._vacancies += _vacancies_in(name)
-                    for path, generator in _generators_in(name):
-                        if id(generator) not in known:
-                            known.add(id(generator))
-                            self._generators[name, path] = generator
+                    for path, entries in _namespaces_in(name):
+                        self._search(path, entries, known)
         return self._generators
+
+    def _search(self, path: Path, entries: Mapping[str, Any], known: set[int]) -> None:
+        """For a NumPy `Generator`, what is noted is its bit generator."""
+        for name, value in list(entries.items()):
+            if value is None:
+                if _NAMES_A_GENERATOR.search(str(name)):
+                    self._vacancies.append((path, entries, name))
+            elif type(value) in GENERATORS:
+                steps = [*path[1:], name]
+                if type(value) is np.random.Generator:
+                    value = value.bit_generator
+                    steps.append("bit_generator")
+                if id(value) not in known:
+                    known.add(id(value))
+                    self._generators[path[0], ".".join(steps)] = value
+
+
+def _python_words() -> tuple[bytes, float | None]:
+    """The memory of Python's generator. Asking it for its state makes 625 numbers."""
+    generator: Any = random._inst
+    return _PYTHON_TWISTER.raw, generator.gauss_next
 
 
 def _numpy_words() -> bytes | None:
@@ -189,46 +215,34 @@ def _switch_named(name: str) -> Switch:
 
 
 def _read_switches() -> dict[str, Any]:
+    found = {}
+    for name, read, module in _switches_in_use(len(sys.modules)):
+        try:
+            found[name] = read(module)
+        except (AttributeError, RuntimeError):  # this version, or this use of it, has none
+            continue
+    return found
+
+
+@functools.lru_cache(1)
+def _switches_in_use(module_count: int) -> list[tuple[str, Callable[[Any], Any], Any]]:
+    """Worked out again only after an import."""
     switches = dict(_SWITCHES)
     for adapter in libraries.in_use():
         switches.update(adapter.switches)
-    found = {}
-    for name, switch in switches.items():
-        if module := sys.modules.get(switch.module):
-            try:
-                found[name] = switch.read(module)
-            except (AttributeError, RuntimeError):  # this version, or this use of it, has none
-                continue
-    return found
+    modules = {name: sys.modules.get(switch.module) for name, switch in switches.items()}
+    return [(name, switches[name].read, module) for name, module in modules.items() if module]
 
 
-def _vacancies_in(module: str) -> list[tuple[Path, Mapping[str, Any], str]]:
+def _namespaces_in(module: str) -> list[tuple[Path, Mapping[str, Any]]]:
+    """Its globals, and its classes' attributes."""
     scope = code.globals_of(sys.modules.get(module))
-    holders: list[tuple[Path, Mapping[str, Any]]] = [((module,), scope)]
-    for name, value in list(scope.items()):
-        if issubclass(type(value), type) and vars(value).get("__module__") == module:
-            holders.append(((module, name), vars(value)))
-    return [
-        (path, entries, name)
-        for path, entries in holders
-        for name, value in list(entries.items())
-        if value is None and type(name) is str and _NAMES_A_GENERATOR.search(name)
+    classes = [
+        ((module, name), vars(value))
+        for name, value in list(scope.items())
+        if issubclass(type(value), type) and vars(value).get("__module__") == module
     ]
-
-
-def _generators_in(module: str) -> list[tuple[str, Any]]:
-    """Each with its path there. For a NumPy `Generator` that is its bit generator."""
-    members = list(code.globals_of(sys.modules.get(module)).items())
-    for name, value in members.copy():
-        if issubclass(type(value), type) and vars(value).get("__module__") == module:
-            members += ((f"{name}.{inner}", each) for inner, each in vars(value).items())
-    found = []
-    for path, value in members:
-        if type(value) is np.random.Generator:
-            found.append((f"{path}.bit_generator", value.bit_generator))
-        elif type(value) in (random.Random, np.random.RandomState):
-            found.append((path, value))
-    return found
+    return [((module,), scope), *classes]
 
 
 @per_type

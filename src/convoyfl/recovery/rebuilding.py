@@ -67,6 +67,10 @@ def recipe_of(value: Any) -> tuple[Any, ...]:
     return _records[id(value)].recipe
 
 
+def any_alive() -> bool:
+    return bool(_records)
+
+
 def flush_all() -> None:
     for record in list(_records.values()):
         if callable(flush := getattr(record.find(), "flush", None)):

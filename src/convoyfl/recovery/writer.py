@@ -1,9 +1,12 @@
 """Writes the `Script` that turns a fresh first build into this process's present state."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from convoyfl.codec.buffers import Packer
 from convoyfl.codec.walk import is_data_set
@@ -12,7 +15,7 @@ from convoyfl.recovery.fingerprints import is_address, is_process_id
 from convoyfl.recovery.first_build import PRIVATE, FirstBuild, Node
 from convoyfl.recovery.installed.places import Edit
 from convoyfl.recovery.kinds import arrays, code
-from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs
+from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs, shared_with_an_array
 from convoyfl.recovery.memory import Buffer, Span
 from convoyfl.recovery.regions import Piece, Regions
 from convoyfl.recovery.script import ADDRESS, FILL, MAKE, MEMORY, PROCESS, Script
@@ -60,6 +63,9 @@ class Writer:
         self._with_addresses: list[_Fill] = []
         self._under_way: dict[int, tuple[Sequence[Any], int]] = {}
         self._path: list[Any] = []  # the objects whose visits are under way
+        self._above = 0  # how many of those lie above the walk's start
+        self._start: str | Node = ""
+        self._copies: list[tuple[Sequence[Any], list[Any], str | Node]] = []  # see `Kind.copied`
         self._is_whole = False
         for key, value in anchors.items():
             self._make(value, "", key, None)
@@ -109,6 +115,8 @@ class Writer:
             if id(node.value) not in self._filled:
                 self._run(self._visit(node.value, is_due=True), node.value, node)
         self._translate_addresses()
+        if self._copies:
+            self._refuse_shared_copies()
 
     def finish(self, packer: Packer) -> tuple[Script, int]:
         """Also says how many of the packer's blobs hold the private attributes."""
@@ -133,6 +141,8 @@ class Writer:
         visits = [visit]
         above = [start.parent.value] if isinstance(start, Node) and start.parent else []
         values = self._path = [*above, value]
+        self._above = len(above)
+        self._start = start
         while visits:
             try:
                 child = next(visits[-1], None)
@@ -168,6 +178,8 @@ class Writer:
                 if id(value) in self._numbers:
                     return  # its arguments led back to it, and it was written there
                 self._make(value, kind.name, node.key if node else None, arguments)
+                if node is None and (copied := kind.copied(value)):
+                    self._copies.append((copied, self._path[self._above :], self._start))
         # An export has no use for the changes in what it does not hold, so they come later.
         is_patched = node is not None and node.is_changed and (is_due or not self._is_whole)
         if (is_whole or is_patched) and (filling := self._filling(value, kind, node)) is not None:
@@ -192,7 +204,7 @@ class Writer:
         """Most of most states are these, so they are spared a visit."""
         self._numbers[id(array)] = len(self._objects)
         self._objects.append(array)
-        parts = [(MEMORY, len(self._memory)), array.dtype.str, *array.shape]
+        parts = [(MEMORY, len(self._memory)), _spelt(array.dtype), *array.shape]
         self._instructions.append((MAKE, arrays.PLAIN_ARRAY.name, None, parts))
         self._memory.append(array)
 
@@ -237,6 +249,18 @@ class Writer:
         self.problems.setdefault(root, Problem(path, unsavable))
         if id(values[-1]) not in self._numbers:
             self._make(values[-1], "", None, None)
+
+    def _refuse_shared_copies(self) -> None:
+        built = (node.value for node in self._build.nodes.values())
+        writable = [
+            Span.of(each)
+            for each in (*self._objects, *built)
+            if type(each) is np.ndarray and each.flags.writeable
+        ]
+        for copied, path, start in self._copies:
+            spans = map(Span.of, copied)
+            if any(a.start < b.end and b.start < a.end for a in spans for b in writable):
+                self._refuse(path, start, shared_with_an_array())
 
     # Instructions
 
@@ -297,6 +321,12 @@ class Writer:
                         parts[at] = ADDRESS, self._numbers[address]
             self._add_fill(fill, parts)
         self._with_addresses.clear()
+
+
+@functools.cache
+def _spelt(dtype: Any) -> str:
+    """NumPy formats it anew each time, and a pickle holds one text only once."""
+    return str(dtype.str)
 
 
 def _removed(node: Node) -> list[Any]:

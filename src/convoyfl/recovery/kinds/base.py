@@ -1,6 +1,6 @@
 """What recovery needs to know about any kind of object."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ClassVar
 
 from convoyfl.codec import libraries
@@ -55,6 +55,10 @@ class Kind:
         """A name for each held object, which finds it again in another build."""
         return ((position,) for position in range(len(held)))
 
+    def glimpses(self, values: list[Any]) -> list[Collection[Any]] | None:
+        """Collections that differ whenever `held` does for any of these, and are quicker to get."""
+        return None
+
     def signature(self, value: Any) -> object:
         """Its state beyond the held objects."""
         return None
@@ -72,6 +76,10 @@ class Kind:
 
     def filling(self, value: Any) -> Sequence[Any] | None:
         return self.held(value) if self.is_patchable else None
+
+    def copied(self, value: Any) -> Sequence[Any]:
+        """Its arrays that come back as copies, and so must share no memory that can be written."""
+        return ()
 
     def after_saving(self, value: Any, filling: Sequence[Any]) -> None:
         """Bring the live object into the state that one filled after a restart would be in."""
@@ -174,4 +182,11 @@ def advanced_iterator() -> Unsavable:
         "is an iterator that has been advanced, which cannot be saved.",
         "Keep what it iterates over, and make the iterator in each step that needs one. An "
         "object of your own with a position and __next__ can be saved too.",
+    )
+
+
+def shared_with_an_array() -> Unsavable:
+    return Unsavable(
+        "shares its memory with both an array and another table, which cannot be saved.",
+        "Keep a copy() of the array or of the table instead.",
     )

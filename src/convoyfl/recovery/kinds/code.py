@@ -10,7 +10,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from convoyfl.codec import names as stable_names
@@ -18,6 +18,9 @@ from convoyfl.recovery.kinds.base import Absent, Kind, Label, Namespace
 
 # What Python keeps in a class for itself, and makes anew with it.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__slots__", "_abc_impl"}
+
+_VALUES = operator.methodcaller("values")
+_CHANGEABLE_PARTS = operator.attrgetter("__dict__", "__kwdefaults__", "__defaults__")
 
 
 class OtherPython(Exception):
@@ -115,6 +118,10 @@ class Logger(Kind):
 
 
 class _Attributes(Namespace):
+    def glimpses(self, values: list[Any]) -> list[Collection[Any]]:
+        namespaces = list(map(vars, values))
+        return [*namespaces, *map(_VALUES, namespaces)]
+
     def put(self, value: Any, key: Any, item: Any) -> None:
         setattr(value, key, item)
 
@@ -171,6 +178,9 @@ class Function(Kind):
         defaults = value.__defaults__ or ()
         cells = value.__closure__ or ()
         return [value.__dict__, value.__kwdefaults__, *defaults, *cells]
+
+    def glimpses(self, values: list[Any]) -> list[Collection[Any]]:
+        return list(map(_CHANGEABLE_PARTS, values))
 
     def labels(self, value: Any, held: Sequence[Any]) -> Iterable[Label]:
         return ["__dict__", "__kwdefaults__", *_defaults_of(value), *value.__code__.co_freevars]

@@ -2,7 +2,7 @@
 
 import gc
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +17,9 @@ class Dict(Namespace):
 
     def held(self, value: Any) -> Sequence[Any]:
         return [*dict.keys(value), *dict.values(value)]
+
+    def glimpses(self, values: list[Any]) -> list[Collection[Any]]:
+        return [*values, *map(dict.values, values)]
 
     def put(self, value: Any, key: Any, item: Any) -> None:
         value[key] = item

@@ -2,6 +2,7 @@
 
 import copyreg
 import enum
+import io
 import pickle
 import random
 import threading
@@ -18,7 +19,7 @@ from convoyfl.codec.walk import slots_of
 from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds import containers, generators
 from convoyfl.recovery.kinds.base import ATOMS, Absent, Kind, Label, cannot_be_saved
-from convoyfl.recovery.memory import Buffer
+from convoyfl.recovery.memory import Buffer, Location
 
 _IS_HEAP_TYPE = 1 << 9
 _POINTER_BYTES = tuple.__itemsize__
@@ -318,14 +319,30 @@ class Sealed(Kind):
 
     def arguments(self, value: Any) -> Sequence[Any]:
         buffers: list[pickle.PickleBuffer] = []
+        arrays = self.shareable(value)
+        file = io.BytesIO()
+        if arrays:
+            pickler: Any = _Leaving(file, 5, buffer_callback=buffers.append)
+            pickler.positions = {id(array): position for position, array in enumerate(arrays)}
+        else:  # this one calls no Python code for each object
+            pickler = pickle.Pickler(file, 5, buffer_callback=buffers.append)
         try:
-            pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
+            pickler.dump(value)
         except Exception:
             raise cannot_be_saved(value) from None
-        return [pickled, *(Buffer(np.frombuffer(each.raw(), np.uint8)) for each in buffers)]
+        copied = (Buffer(np.frombuffer(each.raw(), np.uint8)) for each in buffers)
+        return [file.getvalue(), *arrays, *copied]
+
+    def shareable(self, value: Any) -> list[Any]:
+        """Its arrays that are saved as arrays, so that they go on sharing memory with others."""
+        return []
 
     def make(self, *arguments: Any) -> Any:
-        return pickle.loads(arguments[0], buffers=[each.array() for each in arguments[1:]])
+        pickled, *parts = arguments
+        buffers = [each.array() for each in parts if isinstance(each, Location)]
+        unpickler = _Rejoining(io.BytesIO(pickled), buffers=buffers)
+        unpickler.arrays = parts
+        return unpickler.load()
 
     def reseed(self, value: Any, salt: bytes) -> None:
         _reseed_by_adapter(value, salt)
@@ -354,6 +371,22 @@ class Bytes(Kind):
 
     def make(self, *arguments: Any) -> Any:
         return arguments[0].array().tobytes()
+
+
+class _Leaving(pickle.Pickler):
+    """Leaves some arrays out, and writes their positions instead."""
+
+    positions: dict[int, int]  # by id
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.positions.get(id(value))
+
+
+class _Rejoining(pickle.Unpickler):
+    arrays: list[Any]
+
+    def persistent_load(self, position: int) -> Any:
+        return self.arrays[position]
 
 
 class _Hashing(pickle.Pickler):
