@@ -25,6 +25,10 @@ _GLIMPSED = 10_000  # for a batch that holds more, a second list would cost too 
 class _Batch:
     """Unchanged nodes of one kind. Comparing them all at once spares a Python call for each."""
 
+    _values: list[Any]
+    _sizes: list[int]
+    _glimpsed: tuple[list[int], list[Any]] | None  # the glimpses' sizes and items, as last seen
+
     def __init__(self, kind: Kind, nodes: list[Node]) -> None:
         self._kind = kind
         self._set(nodes)
@@ -64,7 +68,7 @@ class _Batch:
 
     def _set(self, nodes: list[Node]) -> None:
         self._nodes = nodes
-        self._glimpsed: tuple[list[int], list[Any]] | None = None
+        self._glimpsed = None
         self._values = [node.value for node in nodes]
         self._held = [node.held for node in nodes]
         self._sizes = list(map(len, self._held))

@@ -122,7 +122,9 @@ class ProcessState:
                 place: _state_kind(type(each)).filling(each)
                 for place, each in self._library_generators().items()
             },
-            "switches": {name: now for name, now in changed.items() if now != self._switches.get(name)},
+            "switches": {
+                name: now for name, now in changed.items() if now != self._switches.get(name)
+            },
             "environment": self._changed_variables(),
         }
 

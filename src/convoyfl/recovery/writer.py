@@ -15,7 +15,15 @@ from convoyfl.recovery.fingerprints import is_address, is_process_id
 from convoyfl.recovery.first_build import PRIVATE, FirstBuild, Node
 from convoyfl.recovery.installed.places import Edit
 from convoyfl.recovery.kinds import arrays, code
-from convoyfl.recovery.kinds.base import ATOMS, Kind, Namespace, Unsavable, cannot_be_saved, pairs, shared_with_an_array
+from convoyfl.recovery.kinds.base import (
+    ATOMS,
+    Kind,
+    Namespace,
+    Unsavable,
+    cannot_be_saved,
+    pairs,
+    shared_with_an_array,
+)
 from convoyfl.recovery.memory import Buffer, Span
 from convoyfl.recovery.regions import Piece, Regions
 from convoyfl.recovery.script import ADDRESS, FILL, MAKE, MEMORY, PROCESS, Script

@@ -301,4 +301,4 @@ def _anything(key: Any, value: Any) -> bool:
 
 def _is_small(container: Any, most: int = 100) -> bool:
     base = next(each for each in (dict, *SEQUENCES) if isinstance(container, each))
-    return bool(base.__len__(container) <= most)  # type: ignore[attr-defined]
+    return bool(base.__len__(container) <= most)

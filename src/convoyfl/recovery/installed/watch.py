@@ -133,7 +133,8 @@ class _Glance:
         self._whole: list[Any] = [dict.values(each.entries) for each in dicts]  # type: ignore[arg-type]
         self._whole += (each.container for each in contents)
         self._sized = [each.entries for each in namespaces] + self._whole
-        self._sizes = [len(each.first) for each in chain(namespaces, dicts, contents)]
+        self._sizes = [len(each.first) for each in (*namespaces, *dicts)]
+        self._sizes += (len(each.first) for each in contents)
         self._values = [place.first[name] for place, name in watched]
         self._values += (value for each in dicts for value in each.first.values())
         self._values += (value for each in contents for value in each.first)
