@@ -187,6 +187,6 @@ def advanced_iterator() -> Unsavable:
 
 def shared_with_an_array() -> Unsavable:
     return Unsavable(
-        "shares its memory with both an array and another table, which cannot be saved.",
+        "shares its memory with an array, in a way that cannot be saved.",
         "Keep a copy() of the array or of the table instead.",
     )
