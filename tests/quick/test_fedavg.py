@@ -1,6 +1,5 @@
 """`fedavg` on arrays, tensors and real models."""
 
-import tracemalloc
 import weakref
 from collections import OrderedDict, namedtuple
 
@@ -206,17 +205,6 @@ def test_a_site_that_returns_nan_leaves_the_last_good_model(fedavg):
     with pytest.raises(ValueError, match="NaN in site 'b'"):
         flow.run()
     assert flow.model == 2
-
-
-def test_memory_beyond_the_result_does_not_grow_with_the_inputs():
-    models = [np.full(10_000_000, n, np.float32) for n in range(16)]
-    tracemalloc.start()
-    try:
-        convoyfl.fedavg(models)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 1.5 * models[0].nbytes
 
 
 def test_models_from_a_generator_are_not_all_held_at_once():

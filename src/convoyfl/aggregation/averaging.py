@@ -7,11 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
 
-import numpy as np
-
 from convoyfl.aggregation.blame import BadModel, is_same_memory, with_site_names
 from convoyfl.aggregation.means import Mean, RunningMean
-from convoyfl.aggregation.trees import Tree, first_indexes
+from convoyfl.aggregation.trees import Tree, are_plain_and_alike, first_indexes
 
 Model = TypeVar("Model")
 
@@ -23,10 +21,12 @@ def fedavg(models: Iterable[Model], weights: Iterable[float] | None = None) -> M
 
         self.model = fedavg([site.model for site in inputs], [site.rows for site in inputs])
 
-    A model is an array, a tensor, a torch module, or lists and dicts of those. Sums are made in
-    double precision and each dtype is kept; integers are rounded. A tensor that is the same in
-    all models comes out bit for bit as it went in. The inputs are left unchanged. Models that
-    come from a generator are added up one at a time, and only the first is kept.
+    A model is an array, a tensor, a torch module, a Keras model, a Flax module or another of
+    JAX's pytrees, or lists and dicts of those. An optimizer's state that a model holds is averaged
+    with it, while random keys and seeds are the first model's. Sums are made in double precision
+    and each dtype is kept; integers are rounded. A tensor that is the same in all models comes out
+    bit for bit as it went in. The inputs are left unchanged. Models that come from a generator are
+    added up one at a time, and only the first is kept.
 
     Raises ValueError, naming the input and the tensor, if the models differ in keys or shapes or
     hold NaN or infinity, and if a weight is negative or they sum to zero. In a join, an input
@@ -55,22 +55,32 @@ def fedavg(models: Iterable[Model], weights: Iterable[float] | None = None) -> M
 def _average_at_hand(models: list[Any], shares: list[float] | None) -> Any:
     _check_count(len(models), shares)
     with closing(Mean(shares or _shares([1] * len(models)))) as mean:
+        if small := _average_small(models, mean):
+            return small
         try:
             tree = Tree(models)
-            leaves = tree.distinct_leaves()
-            means = None
-            if _is_plain_arrays(models[0], count=len(leaves)):
-                means = mean.of_small([leaf.arrays() for leaf in leaves])
-            return tree.rebuild(means or map(mean.of, leaves))
+            return tree.rebuild(map(mean.of, tree.distinct_leaves()))
         except BadModel as fault:
             raise with_site_names(fault, dict(enumerate(models))) from None
 
 
-def _is_plain_arrays(model: Any, count: int) -> bool:
-    """Whether it is a list or dict of so many NumPy arrays, which may be averaged in one go."""
-    if type(model) not in (list, dict) or len(model) != count:
-        return False
-    return set(map(type, model.values() if type(model) is dict else model)) == {np.ndarray}
+def _average_small(models: list[Any], mean: Mean) -> Any:
+    """For plain lists or dicts of small arrays, whose walk would cost more than their sums.
+
+    None leaves any other models, tied arrays and every fault to the walk.
+    """
+    first = models[0]
+    if set(map(type, models)) not in ({list}, {dict}) or len(set(map(len, models))) > 1:
+        return None
+    is_dict = type(first) is dict
+    if is_dict and list(map(list, models)).count(list(first)) < len(models):
+        return None
+    arrays = list(itertools.chain.from_iterable(map(dict.values, models) if is_dict else models))
+    width = len(first)
+    if not are_plain_and_alike(arrays, width) or len(set(map(id, arrays[:width]))) < width:
+        return None
+    means = mean.of_small(arrays)
+    return dict(zip(first, means, strict=True)) if means and is_dict else means
 
 
 def _average_in_turn(models: Iterator[Any], shares: list[float] | None) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from convoyfl.aggregation.narrow import bits_of
 from convoyfl.codec.adapter import Array
 from convoyfl.codec.views import extents_of
 from convoyfl.codec.walk import is_mutable_type, parts_of, tensor_adapter, walk
@@ -124,7 +125,7 @@ def _numbers_in(root: Any) -> Iterator[Any]:
     """The arrays, tensors and floats under an object."""
     for value in walk([root]):
         if isinstance(value, np.ndarray | np.number):
-            if value.dtype.kind in "biufc":
+            if value.dtype.kind in "biufc" or bits_of(value.dtype):
                 yield value
         elif adapter := tensor_adapter(type(value)):
             if adapter.is_dense(value):

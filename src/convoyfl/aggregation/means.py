@@ -54,7 +54,7 @@ class Mean:
     def of(self, leaf: Leaf) -> Array:
         """Raises `BadModel` for an input with NaN or infinity."""
         arrays = leaf.arrays()
-        if not leaf.bits and (means := self.of_small([arrays])):
+        if not leaf.bits and (means := self.of_small(arrays)):
             return means[0]
         flats = [array.reshape(-1) for array in arrays]
         is_frozen = _are_identical(flats)
@@ -79,23 +79,22 @@ class Mean:
             fill(0)
         return mean
 
-    def of_small(self, columns: Sequence[Sequence[Array]]) -> list[Array] | None:
-        """The mean of each column of alike arrays, if all are small floats of one dtype.
+    def of_small(self, arrays: Sequence[Array]) -> list[Array] | None:
+        """The means of alike inputs, whose arrays follow each other, if all are small floats.
 
-        None leaves other arrays, and an input's fault, to be dealt with one column at a time.
+        None leaves other arrays, and an input's fault, to be dealt with one leaf at a time.
         """
-        firsts = [column[0] for column in columns]
+        firsts = arrays[: len(arrays) // len(self._shares)]
         dtype = firsts[0].dtype
         sizes = [first.size for first in firsts]
         size = sum(sizes)
-        if size > _SMALL * len(columns) or size * len(self._shares) > _MATRIX:
+        if size > _SMALL * len(firsts) or size * len(self._shares) > _MATRIX:
             return None
         if dtype.char not in "efd" or not dtype.isnative:
             return None
-        if any(first.dtype != dtype for first in firsts):
+        if [first.dtype for first in firsts].count(dtype) < len(firsts):
             return None
-        by_input = list(itertools.chain.from_iterable(zip(*columns, strict=True)))
-        rows = np.concatenate(by_input, axis=None).reshape(len(self._shares), size)
+        rows = np.concatenate(arrays, axis=None).reshape(len(self._shares), size)
         total = WeightedSum(rows[0], keeps_agreed=True)
         means = np.empty(size, dtype)
         with _quietly():

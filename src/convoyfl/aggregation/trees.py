@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from convoyfl.aggregation.blame import BadModel
+from convoyfl.aggregation.narrow import as_bits, bits_of
 from convoyfl.codec import libraries
 from convoyfl.codec.adapter import Adapter, Array, Bits, Parts
 from convoyfl.codec.classes import per_type
@@ -65,6 +66,20 @@ class _PlainLeaf(Leaf):
 
     def arrays(self) -> Sequence[Array]:
         return self.values
+
+
+class _NarrowLeaf(Leaf):
+    """NumPy arrays of bfloat16 and the like."""
+
+    def __init__(self, path: str, values: Sequence[Any]) -> None:
+        super().__init__(path, values)
+        self.bits = bits_of(values[0].dtype)
+
+    def array(self, index: int) -> Array:
+        return as_bits(super().array(index))
+
+    def like_the_inputs(self, result: Array) -> Any:
+        return super().like_the_inputs(result.view(self.values[0].dtype))
 
 
 class _NumberLeaf(Leaf):
@@ -152,7 +167,7 @@ class Tree:
             return self._add(_TensorLeaf(path, values, family))
         if family == "number":
             return self._add(_NumberLeaf(path, values))
-        if family == "mapping":
+        if family == "mapping" and not _is_librarys_mapping(values):
             return self._mapping(values, path)
         if family == "sequence":
             return self._sequence(values, path)
@@ -165,7 +180,7 @@ class Tree:
         width = len(paths)
         items = list(itertools.chain.from_iterable(rows))
         columns = [items[index::width] for index in range(width)]
-        if not _are_plain_and_alike(items, width):
+        if not are_plain_and_alike(items, width):
             return list(map(self._walk, columns, paths))
         # The usual case, which for small arrays must cost less than a visit to each.
         start = len(self.leaves)
@@ -178,6 +193,8 @@ class Tree:
 
     def _array_leaf(self, arrays: Sequence[Any], path: str) -> Leaf:
         self._check_shapes(arrays, path)
+        if bits_of(arrays[0].dtype):
+            return _NarrowLeaf(path, arrays)
         if arrays[0].dtype.kind not in _NUMBERS:
             raise TypeError(f"fedavg cannot average {path}, whose dtype is {arrays[0].dtype}.")
         if set(map(type, arrays)) == {np.ndarray}:
@@ -229,7 +246,12 @@ class Tree:
 
     def _composite(self, models: Sequence[Any], path: str) -> _Build:
         """A library's own kind of model, such as a module with its parameters and buffers."""
-        adapter, parts = _taken_apart(models[0], path)
+        if (found := _taken_apart(models[0])) is None:
+            raise TypeError(
+                f"fedavg cannot average {path}, a {type(models[0]).__name__}. Give it arrays, "
+                "tensors, models of torch, Flax or Keras, or lists or dicts of those."
+            )
+        adapter, parts = found
         named = [parts.named]
         for position, model in zip(self._positions[1:], models[1:], strict=True):
             if (others := adapter.take_apart(model)) is None:
@@ -265,14 +287,18 @@ def first_indexes(keys: Iterable[Hashable]) -> list[int]:
     return [first.setdefault(key, index) for index, key in enumerate(keys)]
 
 
-def _are_plain_and_alike(items: list[Any], width: int) -> bool:
+def are_plain_and_alike(items: list[Any], width: int) -> bool:
     """Whether all are NumPy arrays of numbers, whose shapes and dtypes repeat after `width`."""
     if set(map(type, items)) != {np.ndarray}:
         return False
     shapes = list(map(_shape_of, items))
     dtypes = list(map(_dtype_of, items))
     are_alike = shapes[width:] == shapes[:-width] and dtypes[width:] == dtypes[:-width]
-    return are_alike and all(dtype.kind in _NUMBERS for dtype in set(dtypes[:width]))
+    return are_alike and all(map(_is_plain_number, set(dtypes[:width])))
+
+
+def _is_plain_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in _NUMBERS and not bits_of(dtype)
 
 
 @per_type
@@ -289,15 +315,20 @@ def _family(kind: type) -> str | Adapter:
     return "number" if issubclass(kind, Real) else "other"
 
 
-def _taken_apart(model: Any, path: str) -> tuple[Adapter, Parts]:
+def _is_librarys_mapping(mappings: Sequence[Any]) -> bool:
+    """Whether an adapter can build one of their class, such as Flax's `FrozenDict`."""
+    first = mappings[0]
+    if isinstance(first, dict) or len(set(map(type, mappings))) > 1:
+        return False
+    return _taken_apart(first) is not None
+
+
+def _taken_apart(model: Any) -> tuple[Adapter, Parts] | None:
     # Every library is asked, since one may know a class that derives from none of its own.
     for adapter in (*libraries.of_type(type(model)), *libraries.in_use()):
         if parts := adapter.take_apart(model):
             return adapter, parts
-    raise TypeError(
-        f"fedavg cannot average {path}, a {type(model).__name__}. Give it arrays, tensors, "
-        "torch modules, or lists or dicts of those."
-    )
+    return None
 
 
 def _unlike(odd: str, position: int, usual: str) -> BadModel:

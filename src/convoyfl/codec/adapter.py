@@ -7,7 +7,7 @@ them, and stand for their subclasses too.
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from operator import attrgetter, methodcaller
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class AllowList(NamedTuple):
     values: str = ""
     # Modules that bytes may cause to be imported.
     modules: str = ""
+    # Classes that are not admitted, though they derive from another library's `bases`.
+    never: str = ""
 
 
 class Extent(NamedTuple):
@@ -114,7 +116,14 @@ class Adapter:
     constructors: Mapping[str, Callable[..., Any]] = _NONE
 
     def recipe(self, value: Any) -> Recipe | None:
-        """How to rebuild the value with one of `constructors`. With None, `__reduce__` is asked."""
+        """How to rebuild the value with one of `constructors`. With None, `__reduce__` is asked.
+
+        Raises `Refused`, with a cure, for a value that could not arrive whole.
+        """
+        return None
+
+    def function_recipe(self, function: FunctionType) -> Recipe | None:
+        """The same for a function from the library's modules. With None, it travels by name."""
         return None
 
     def name_of(self, value: Any) -> str | None:
@@ -226,6 +235,10 @@ class Adapter:
     def reduce_for_digest(self, value: Any) -> Any:
         """What to hash in place of a value whose pickle differs from process to process."""
         return NotImplemented
+
+    def compared_as(self, value: Any) -> Any:
+        """What a rehearsal compares in its place, if equal values differ in their insides."""
+        return value
 
     # The random generators that the library keeps for the whole process
 
