@@ -174,3 +174,13 @@ def test_of_a_slice_only_its_own_elements_leave(blob_store, vocabulary):
     slices += [records[["f0", "f2"]], records[["f0"]][0], np.ma.masked_array(records["f1"], True)]
     sent = every_byte(pack({"x": slices}, blob_store, vocabulary()), blob_store)
     assert b"-public-" in sent and b"SECRET" not in sent
+
+
+def test_a_private_closure_does_not_leave_with_the_rows_that_only_it_holds(guarded):
+    def sampler_of(rows):
+        return lambda at: rows[at]
+
+    sample = sampler_of(np.arange(9.0))
+    guarded(sample)
+    with pytest.raises(Refused, match=r"private attribute self\.sample"):
+        guarded(sample, {"sample": sample})

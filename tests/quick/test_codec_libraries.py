@@ -16,6 +16,7 @@ ELSEWHERE = {
     "codec/names.py": "the paths that format 1 stored",
     "recovery/format1.py": "that format's survey, which must never change",
     "flow/joins/": "the functions that a join's source may call",
+    "bundle/effects.py": "the functions by which a script seeds or draws",
     "linux/trackers.py": "the process that tidies up torch's shared memory",
     "protocol/names.py": "the usual short names of packages, for hints",
     "demo/": "a flow like any user's",

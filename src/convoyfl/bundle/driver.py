@@ -57,7 +57,7 @@ def kept_for_nodes(statements: list[ast.stmt], script: Script | None) -> list[as
     kept = without(ran, driving)
     kept = without(kept, _stranded(kept, driving, script.needed))
     if script.is_main:
-        kept = without(kept, _serving(kept, without(statements, kept)))
+        kept = without(kept, _serving(kept, without(statements, kept), script.needed))
     wanted = gaps.wanted_names(kept, script.needed)
     kept = without(
         kept, gaps.redrawn(gaps.draws(ran, kept, script.effects), wanted, script.can_send)
@@ -134,7 +134,7 @@ def _names_at_import(statements: list[ast.stmt]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
-def _serving(kept: list[ast.stmt], dropped: list[ast.stmt]) -> list[ast.stmt]:
+def _serving(kept: list[ast.stmt], dropped: list[ast.stmt], needed: Collection[str]) -> list[ast.stmt]:
     """The kept statements that only prepare values for the dropped ones."""
     wanted_by_driver = mentioned(dropped)
     defined = stored(each for each in kept if isinstance(each, DEFINITIONS))
@@ -147,6 +147,9 @@ def _serving(kept: list[ast.stmt], dropped: list[ast.stmt]) -> list[ast.stmt]:
             continue
         if any(isinstance(node, DEFINITIONS) for node in ast.walk(statement)):
             continue
+        holds_lambda = any(isinstance(node, ast.Lambda) for node in ast.walk(statement))
+        if holds_lambda and not written.isdisjoint(needed):
+            continue  # a lambda travels only as a reference into the source
         if any(written & names for other, names in still_kept.items() if other is not statement):
             continue
         found.append(statement)

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from convoyfl.codec.classes import dotted, has_base
+from convoyfl.codec.closures import is_users_closure
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.views import (
     Extents,
@@ -83,7 +84,7 @@ class Guard:
                     members += found.members
                     self._memory.add(name, found.extents, is_data_set=True)
             for member in members:
-                if is_mutable_type(type(member)):
+                if is_mutable_type(type(member)) or _captures_values(member):
                     self._private.setdefault(id(member), (name, member))
 
     def check(self, value: Any, in_object: bool) -> None:
@@ -177,3 +178,8 @@ def _misspelt_module(name: str) -> str:
     packages = [each for each in sys.modules if each.isidentifier()]
     close = difflib.get_close_matches(missing, packages, n=1, cutoff=0.85)
     return " Check its spelling." if known else nearest(missing, close)
+
+
+def _captures_values(value: Any) -> bool:
+    """A closure travels with what it captured, which may be data that nothing else holds."""
+    return is_users_closure(value) and bool(value.__closure__ or value.__defaults__)

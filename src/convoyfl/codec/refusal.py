@@ -84,16 +84,3 @@ def skipping_refused(
             del kept[name]
             skipped.append(name)
 
-
-def leaving_out(
-    encode: Callable[[], T], refusals: dict[str, str], may_leave: Callable[[str], bool] = bool
-) -> T:
-    """Call `encode` until it works. It must skip what is in `refusals`, which gets each cause."""
-    while True:
-        try:
-            return encode()
-        except Refused as refused:
-            name = str(refused.attribute or "")
-            if not name or name in refusals or not may_leave(name):
-                raise
-            refusals[name] = refused.problem.partition(". ")[0].rstrip(".") + "."
