@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec.adapter import Adapter, AllowList, Extent, Parts
+from convoyfl.codec.adapter import Adapter, AllowList, Extent, Parts, Switch
 from convoyfl.codec.classes import has_base
 from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.views import extents_of
@@ -14,6 +14,7 @@ from convoyfl.frameworks import common
 from convoyfl.frameworks.arrow import streams
 from convoyfl.protocol.messages import new_hash
 from convoyfl.recovery.kinds import objects
+from convoyfl.recovery.kinds.base import ATOMS
 
 _FRAME = "pandas.core.generic.NDFrame"
 
@@ -132,6 +133,43 @@ class Frame(objects.Sealed):
             return new_hash(rows).digest(), columns
         return self.signature(value)
 
+    def shareable(self, value: Any) -> list[Any]:
+        return [array for array, is_copied in _writable_blocks(value) if not is_copied]
+
+    def copied(self, value: Any) -> list[Any]:
+        return [array for array, is_copied in _writable_blocks(value) if is_copied]
+
+
+def _writable_blocks(frame: Any) -> Iterator[tuple[Any, bool]]:
+    """Each array, and whether it comes back as a copy.
+
+    pandas pickles a copy of one with gaps, and one that two frames have must part when written.
+    """
+    for block in frame._mgr.blocks:
+        array = _array_behind(block.values)
+        if type(array) is np.ndarray and array.flags.writeable and not array.dtype.hasobject:
+            yield array, block.refs.has_reference() or not array.flags.forc
+
+
+def _read_options(pandas: Any) -> dict[str, Any]:
+    """Those that are plain data, by their full names."""
+    groups = [("", pandas._config.config._global_config)]
+    found = {}
+    for prefix, group in groups:
+        for name, value in group.items():
+            if type(value) is dict:
+                groups.append((f"{prefix}{name}.", value))
+            elif type(value) in ATOMS:
+                found[prefix + name] = value
+    return found
+
+
+def _write_options(pandas: Any, saved: dict[str, Any]) -> None:
+    present = _read_options(pandas)
+    for name in saved.keys() & present.keys():
+        if saved[name] != present[name]:
+            pandas.set_option(name, saved[name])
+
 
 def _is_pandas_own(kind: type) -> bool:
     """A user's subclass is not: it may have attributes that pandas knows nothing of."""
@@ -164,6 +202,7 @@ class Pandas(Adapter):
     }
 
     kinds = {_FRAME: Frame(), **dict.fromkeys(_SEALED, objects.SEALED)}
+    switches = {"pandas options": Switch("pandas", _read_options, _write_options)}
 
     def recipe(self, value: Any) -> Recipe | None:
         import pandas
