@@ -171,6 +171,9 @@ class Encoder:
 
     def function(self, value: types.FunctionType, depth: int) -> Any:
         """By name if that leads to it, and otherwise as a reference into the source."""
+        for adapter in libraries.of_module(value.__module__ or ""):
+            if recipe := adapter.function_recipe(value):
+                return self.from_recipe(value, recipe, depth)
         named = closures.under_its_name(value)
         if named is not value:
             if reference := self.vocabulary.refer(value):
@@ -400,8 +403,8 @@ class Encoder:
 
 @functools.lru_cache(256)
 def _spelling(dtype: np.dtype[Any]) -> Any:
-    """The text that says all about a dtype. None for records, which need a recipe."""
-    return None if dtype.kind == "V" else dtype.str
+    """The text that says all about a dtype. None for records and add-ons, which need a recipe."""
+    return None if dtype.kind == "V" or dtype.isbuiltin == 2 else dtype.str
 
 
 def _own_fields_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from convoyfl.codec import closures
 from convoyfl.codec.encoder import Discard, Encoder
+from convoyfl.codec.grammar import Recipe
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary
@@ -32,6 +33,12 @@ class Inspector(Encoder):
             sent = {name: each for name, each in captured if not closures.is_flow(each)}
             self._parts(value, sent, depth, ".<captured>.{}")
             self._parts(value, closures.settings_of(value), depth, ".{}")
+
+    def recipe(self, value: Any) -> Recipe | None:
+        try:
+            return super().recipe(value)
+        except Refused:  # it could not be sent, but need not be
+            return None
 
     def name(self, value: Any, name: str) -> Any:
         return None

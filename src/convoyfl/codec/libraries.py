@@ -18,7 +18,7 @@ LIBRARIES: dict[str, tuple[str, ...]] = {
     "flax": ("flax",),
     "h5py": ("h5py",),
     "hugging_face": ("transformers", "peft", "datasets", "tokenizers", "sentencepiece"),
-    "jax": ("jax", "jaxlib"),
+    "jax": ("jax", "jaxlib", "ml_dtypes"),
     "keras": ("keras",),
     "lightgbm": ("lightgbm",),
     "lightning": ("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"),

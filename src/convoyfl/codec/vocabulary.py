@@ -213,6 +213,8 @@ class Vocabulary:
     def _holds_data(self, kind: type) -> bool:
         if self.is_own(kind.__module__):
             return True
+        if _is_listed("never", dotted(kind)):
+            return False
         # A finaliser would run on state that the bytes chose.
         if hasattr(kind, "__del__") and kind not in (io.StringIO, io.BytesIO):
             return False

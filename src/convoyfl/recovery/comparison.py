@@ -4,6 +4,7 @@ import marshal
 from collections import deque
 from typing import Any
 
+from convoyfl.codec import libraries
 from convoyfl.recovery import paths
 from convoyfl.recovery.kinds import Kinds
 from convoyfl.recovery.kinds.arrays import OverMemory
@@ -33,6 +34,11 @@ def _within(first: Any, second: Any, kinds: Kinds) -> str | None:
             if type(one) is not type(other) or marshal.dumps(one, 2) != marshal.dumps(other, 2):
                 return paths.spell(steps)
             continue
+        if type(one) is type(other):
+            for adapter in libraries.of_type(type(one))[:1]:
+                one = adapter.compared_as(one)
+                other = adapter.compared_as(other)
+            seen[id(one), id(other)] = one, other
         kind = kinds.of(one)
         if _substance(kind, one) != _substance(kinds.of(other), other):
             return paths.spell(steps)

@@ -5,6 +5,7 @@ rebuilds by its position in a survey of an attribute, so the survey here must ne
 also why it keeps its own few facts about torch, which no change to an adapter may touch.
 """
 
+import enum
 import io
 import random
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from convoyfl.codec import generators, grammar, names
+from convoyfl.codec import generators, grammar, libraries, names
 from convoyfl.codec.blob_store import BlobStore
 from convoyfl.codec.buffers import unpack
 from convoyfl.codec.classes import has_base, per_type
@@ -22,7 +23,7 @@ from convoyfl.codec.encoder import Discard
 from convoyfl.codec.local import Key, LocalDecoder, LocalEncoder
 from convoyfl.codec.refusal import Refused
 from convoyfl.codec.vocabulary import Vocabulary
-from convoyfl.codec.walk import is_data_set, is_mutable_type, is_tensor_type, parts_of
+from convoyfl.codec.walk import is_data_set, is_mutable_type, parts_of
 from convoyfl.errors import StorageError
 from convoyfl.protocol.messages import OwnState
 
@@ -98,6 +99,13 @@ class _Survey(LocalEncoder):
             return self._skip(value)
         return super().node(value, depth)
 
+    def other(self, value: Any, depth: int) -> Any:
+        if isinstance(value, type | FunctionType):
+            return self._skip(value)
+        if _had_no_recipe(type(value)):
+            return self._reduced(value, self.reduce(value), depth)
+        return super().other(value, depth)
+
     def name(self, value: Any, name: str) -> Any:
         return self._skip(value)
 
@@ -114,6 +122,19 @@ class _Survey(LocalEncoder):
         self.remember(value)
         self.unwalked.append(value)
         return [grammar.LOCAL, id(value)]
+
+
+@per_type
+def _had_no_recipe(kind: type) -> bool:
+    """Format 1 counted these libraries' objects by what they tell pickle."""
+    homes = {libraries.library_of(str(base.__module__)) for base in kind.__mro__}
+    return not homes.isdisjoint({"flax", "jax", "keras", "optax"})
+
+
+def _is_counted(kind: type) -> bool:
+    if _had_no_recipe(kind) and not issubclass(kind, (enum.Enum, np.dtype, type)):
+        return kind.__hash__ in (None, object.__hash__)
+    return is_mutable_type(kind) or kind is FunctionType
 
 
 def _is_unwalked(value: Any) -> bool:
@@ -146,11 +167,7 @@ class _Rebuilt:
 
     def _add(self, name: str, value: Any) -> list[Any]:
         survey = self._survey(value)
-        shared = (
-            each
-            for each in survey.objects
-            if is_mutable_type(type(each)) or type(each) is FunctionType
-        )
+        shared = (each for each in survey.objects if _is_counted(type(each)))
         self.objects |= {(name, position): each for position, each in enumerate(shared)}
         for each in survey.unwalked:
             self.generators += filter(_is_generator, _near(each, depth=4))
@@ -184,7 +201,7 @@ def _held_by(holder: Any, walked: set[int]) -> list[Any]:
     if has_base(type(holder), "torch.nn.modules.module.Module"):
         return list(holder.state_dict(keep_vars=True).values())
     parts = _near(holder, depth=4)
-    return [each for each in parts if isinstance(each, np.ndarray) or is_tensor_type(type(each))]
+    return [each for each in parts if has_base(type(each), "numpy.ndarray", "torch.Tensor")]
 
 
 def _near(value: Any, depth: int) -> Iterator[Any]:
