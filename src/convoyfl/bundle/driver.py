@@ -134,7 +134,9 @@ def _names_at_import(statements: list[ast.stmt]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
-def _serving(kept: list[ast.stmt], dropped: list[ast.stmt], needed: Collection[str]) -> list[ast.stmt]:
+def _serving(
+    kept: list[ast.stmt], dropped: list[ast.stmt], needed: Collection[str]
+) -> list[ast.stmt]:
     """The kept statements that only prepare values for the dropped ones."""
     wanted_by_driver = mentioned(dropped)
     defined = stored(each for each in kept if isinstance(each, DEFINITIONS))

@@ -14,11 +14,16 @@ from types import FunctionType, ModuleType
 from typing import Literal, NamedTuple
 
 from convoyfl.bundle import generators
-from convoyfl.bundle.generators import NUMPY, PYTHON, SHARED, TORCH
 from convoyfl.bundle.syntax import definition_of, import_time_nodes, is_main_guard, stored
 from convoyfl.codec.code import functions_in
 
 Namespace = Mapping[str, object]
+
+# The generators behind `random.random`, `np.random.rand` and `torch.rand`, as "module:name".
+PYTHON = "random:_inst"
+NUMPY = "numpy.random.mtrand:_rand"
+TORCH = "torch:default_generator"
+SHARED = (PYTHON, NUMPY, TORCH)
 
 _SEEDS = re.compile(r"seed|determinis|set_?(rng_)?state")
 _CONFIGURES = re.compile(r"(set|use)_\w+")

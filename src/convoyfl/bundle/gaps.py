@@ -12,8 +12,7 @@ import ast
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from convoyfl.bundle.effects import Effects
-from convoyfl.bundle.generators import SHARED
+from convoyfl.bundle.effects import SHARED, Effects
 from convoyfl.bundle.syntax import DEFINITIONS, mentioned, read_at_import, written
 
 

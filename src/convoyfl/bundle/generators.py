@@ -1,24 +1,24 @@
 """Random generators, and their states as plain data."""
 
 import random
-import sys
 from typing import Any
 
 import numpy as np
 
-# Those behind `random.random`, `np.random.rand` and `torch.rand`, as "module:name".
-PYTHON = "random:_inst"
-NUMPY = "numpy.random.mtrand:_rand"
-TORCH = "torch:default_generator"
-SHARED = (PYTHON, NUMPY, TORCH)
+from convoyfl.codec import libraries
+from convoyfl.codec.adapter import Adapter
+from convoyfl.codec.classes import has_base
 
 
 def is_generator(value: object) -> bool:
-    kinds = [random.Random, np.random.RandomState, np.random.Generator]
-    if "torch" in sys.modules:
-        kinds.append(sys.modules["torch"].Generator)
     kind = type(value)
-    return issubclass(kind, tuple(kinds)) and not issubclass(kind, random.SystemRandom)
+    if issubclass(kind, random.Random | np.random.RandomState | np.random.Generator):
+        return not issubclass(kind, random.SystemRandom)
+    return bool(_adapters_of(kind))
+
+
+def _adapters_of(kind: type) -> list[Adapter]:
+    return [each for each in libraries.of_type(kind) if has_base(kind, *each.generators)]
 
 
 def state_of(generator: Any) -> object:
@@ -28,7 +28,7 @@ def state_of(generator: Any) -> object:
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    return generator.get_state().numpy()
+    return _adapters_of(type(generator))[0].position_of(generator)
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -40,4 +40,4 @@ def set_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
-        generator.set_state(sys.modules["torch"].from_numpy(state))
+        _adapters_of(type(generator))[0].move_to(generator, state)

@@ -8,6 +8,7 @@ import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -142,6 +143,11 @@ class _Loader(importlib.machinery.SourceFileLoader):
         self._values = values
 
     def get_code(self, fullname: str) -> CodeType:
+        return self._code
+
+    @cached_property
+    def _code(self) -> CodeType:
+        """Compiled once, though both the import and recovery ask for it."""
         return compile(self._module.source, self._module.filename, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:

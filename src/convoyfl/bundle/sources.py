@@ -23,6 +23,7 @@ from convoyfl.bundle.selection import Selection
 from convoyfl.bundle.syntax import DEFINITIONS, FUNCTIONS, Function, written
 from convoyfl.bundle.toplevel import TopLevel
 from convoyfl.bundle.uses import FlowCode, Uses
+from convoyfl.codec import libraries
 from convoyfl.codec.grammar import FLOW_MODULE, SCRIPT_MODULE
 from convoyfl.errors import FlowError
 from convoyfl.protocol.messages import KERNEL, Module
@@ -151,11 +152,11 @@ class Sources:
 
     def as_source(self, value: object) -> str | None:
         """An expression from which a node makes the value again. None if it is not plain data."""
-        torch = sys.modules.get("torch")
-        if torch and isinstance(value, torch.Tensor):
-            with suppress(TypeError, RuntimeError):  # it has a gradient, or no equal in NumPy
-                array = self.as_source(value.numpy())
-                return array and f"module('torch').from_numpy({array})"
+        for adapter in libraries.of_type(type(value)):
+            if found := adapter.source_of_tensor(value):
+                module, _, function = found[0].rpartition(".")
+                array = self.as_source(found[1])
+                return array and f"module({module!r}).{function}({array})"
         return expression_or_none(value, self.name_on_nodes)
 
     def name_on_nodes(self, name: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 from convoyfl.bundle import constants, driver, gaps
 from convoyfl.bundle.constants import NOT_CONSTANT
-from convoyfl.bundle.generators import SHARED
+from convoyfl.bundle.effects import SHARED
 from convoyfl.bundle.syntax import (
     DEFINITIONS,
     FUNCTIONS,

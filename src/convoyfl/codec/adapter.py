@@ -157,6 +157,10 @@ class Adapter:
         """Plain arguments from which its class makes a top-level constant again, if any."""
         return None
 
+    def source_of_tensor(self, value: Any) -> tuple[str, Array] | None:
+        """The name of a function of the library, and the array of which it makes this constant."""
+        return None
+
     # Copying, on the same machine or between the user's own processes
 
     local_constructors: Mapping[str, Callable[..., Any]] = _NONE  # refused from other nodes
@@ -177,6 +181,9 @@ class Adapter:
         """Put a copy into `copy.deepcopy`'s memo, if that would fail or copy too much."""
 
     # Walking and guarding
+
+    # Words for a copy that has memory of its own, for a library whose `copy()` is not that.
+    how_to_copy: str = ""
 
     def is_leaf(self, kind: type) -> bool:
         """Whether a walk must stay out of its instances."""
@@ -239,6 +246,16 @@ class Adapter:
     def compared_as(self, value: Any) -> Any:
         """What a rehearsal compares in its place, if equal values differ in their insides."""
         return value
+
+    # Generators that the user makes, whose positions travel with a script's constants
+
+    generators: tuple[str, ...] = ()
+
+    def position_of(self, generator: Any) -> Array:
+        raise NotImplementedError
+
+    def move_to(self, generator: Any, position: Array) -> None:
+        raise NotImplementedError
 
     # The random generators that the library keeps for the whole process
 

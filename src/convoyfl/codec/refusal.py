@@ -83,4 +83,3 @@ def skipping_refused(
                 raise
             del kept[name]
             skipped.append(name)
-

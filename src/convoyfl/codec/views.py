@@ -35,7 +35,8 @@ def _memory_adapter(kind: type) -> Adapter | None:
 
 def how_to_copy(value: Any, usual: str = "its copy() or clone()") -> str:
     """Names a copy of the value that has memory of its own."""
-    return getattr(_memory_adapter(type(value)), "how_to_copy", usual)
+    adapter = _memory_adapter(type(value))
+    return (adapter and adapter.how_to_copy) or usual
 
 
 @per_type

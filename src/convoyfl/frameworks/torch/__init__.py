@@ -90,6 +90,14 @@ class Torch(Adapter):
     def source_arguments(self, value: Any) -> tuple[Any, ...] | None:
         return (str(value),) if type(value) is torch.device else None
 
+    def source_of_tensor(self, value: Any) -> tuple[str, Array] | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        try:
+            return "torch.from_numpy", value.numpy()
+        except (TypeError, RuntimeError):  # it has a gradient, or no equal in NumPy
+            return None
+
     # Copying
 
     local_constructors = {
@@ -248,6 +256,17 @@ class Torch(Adapter):
             return NotImplemented
         region = Region(Span.of(getattr(value, "_untyped_storage", value)))
         return tuple, ([region.read()],)
+
+    # Generators that the user makes
+
+    generators = ("torch._C.Generator",)
+
+    def position_of(self, generator: Any) -> Array:
+        position: Array = generator.get_state().numpy()
+        return position
+
+    def move_to(self, generator: Any, position: Array) -> None:
+        generator.set_state(torch.from_numpy(position))
 
     # The generators of the process
 
