@@ -1,6 +1,5 @@
 """Text that people read, some of which comes from other nodes."""
 
-import difflib
 import re
 import textwrap
 from collections.abc import Iterable
@@ -42,6 +41,8 @@ def bounded(text: str, limit: int = limits.ERROR_CHARS) -> str:
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the closest choice, with a leading space, or nothing."""
+    import difflib  # here, since it would delay every worker's start
+
     folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(word.casefold(), folded, 1, cutoff)
     return f" Did you mean {folded[matches[0]]!r}?" if matches else ""

@@ -6,7 +6,9 @@ functions, which have.
 
 import ast
 import inspect
+import linecache
 from collections.abc import Iterable, Iterator
+from tokenize import TokenError
 from types import CodeType, FunctionType
 
 from convoyfl.bundle.uses import global_names
@@ -48,12 +50,16 @@ def blanked(source: str, statements: list[ast.stmt]) -> str:
 
 def definition_of(function: FunctionType) -> ast.FunctionDef | None:
     """The statement that a live function was made from. None if its source is not to be had."""
+    code = function.__code__
+    # Not `inspect.getsource`, which first looks through every module that has been imported.
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 :]
     try:
-        source = inspect.getsource(function.__code__)
+        source = "".join(inspect.getblock(lines))
         # A method is put in a block and not dedented, which would change strings of several lines.
         is_indented = source[:1].isspace()
         statement = ast.parse(f"if 1:\n{source}" if is_indented else source).body[0]
-    except (OSError, SyntaxError):
+    except (IndexError, SyntaxError, TokenError):
         return None
     if is_indented and isinstance(statement, ast.If):
         statement = statement.body[0]

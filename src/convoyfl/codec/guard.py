@@ -1,6 +1,5 @@
 """What a node's rules forbid it to hand on: data types, its private objects, and views of them."""
 
-import difflib
 import importlib.util
 import sys
 from collections import OrderedDict, defaultdict
@@ -176,6 +175,8 @@ def _misspelt_module(name: str) -> str:
     if importlib.util.find_spec(f"{known}.{missing}".lstrip(".")):
         return ""
     packages = [each for each in sys.modules if each.isidentifier()]
+    import difflib  # here, since it would delay every worker's start
+
     close = difflib.get_close_matches(missing, packages, n=1, cutoff=0.85)
     return " Check its spelling." if known else nearest(missing, close)
 

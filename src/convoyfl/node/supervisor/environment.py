@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -134,8 +135,6 @@ def _survey(bundle: Bundle) -> tuple[dict[str, str], dict[str, str]]:
     outdated: dict[str, str] = {}
     if not bundle.requirements:
         return missing, outdated
-    from importlib import metadata
-
     from packaging.requirements import InvalidRequirement, Requirement
     from packaging.utils import canonicalize_name
 

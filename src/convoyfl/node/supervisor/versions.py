@@ -7,6 +7,7 @@ beside each failure at that node. Versions hold none of a site's data.
 
 import sys
 from collections.abc import Mapping
+from importlib import metadata
 
 from convoyfl.protocol.messages import Bundle
 from convoyfl.text import listing
@@ -37,7 +38,6 @@ def _version(package: str, name: str, import_path: list[str]) -> str:
 
     Empty if there is neither. Builds of one version, such as `2.1.0+cpu`, count as the same.
     """
-    from importlib import metadata  # here, as it is slow to import and many flows need none of it
 
     def installed(name: str) -> str:
         found = next(iter(metadata.distributions(name=name, path=import_path)), None)
