@@ -12,9 +12,9 @@ from support import convoy, convoy_json, failure_of, finish, kinds, python, star
 
 from convoyfl import ConvoyError, ExperimentFailed, Policy
 from convoyfl.core.envoy.holding import Holding
+from convoyfl.envoy.exporting import own_results
 from convoyfl.envoy.journal import Journal
 from convoyfl.envoy.operator import Site
-from convoyfl.envoy.results import own_results
 from convoyfl.protocol.messages import Blob, Bundle, OwnState, Packed, TaskId
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from convoyfl.cli import exporting
 from convoyfl.cli.output import show, show_audit, when
 from convoyfl.disk.files import make_private
+from convoyfl.envoy.exporting import own_results
 from convoyfl.envoy.operator import ErrorRow, PendingRow, RunRow, Site
-from convoyfl.envoy.results import own_results
 from convoyfl.node.supervisor.environment import python_for
 from convoyfl.text import listing, one_line, quoted, size, table
 

@@ -10,5 +10,6 @@
     reporting, metrics, load        what the operator and the Director are told of the site
     journal, records, migration     what is committed
     files                           where a run's files lie
-    operator, source_text, results  the operator's commands, which work without a running Envoy
+    operator                        the operator's commands, which work without a running Envoy
+    source_text, exporting          what those show of a run's code, and hand over of its results
 """
