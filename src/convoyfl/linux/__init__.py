@@ -4,6 +4,10 @@ Each module here can be *imported* on any system, which is why `fcntl` and `reso
 inside the functions that use them. Only nodes and their workers may *call* the functions, unless a
 docstring says what happens elsewhere. Whatever starts a node calls `require_linux` first.
 
+    processes, reaper, trackers, tuning    a worker's processes, and a node's own
+    files, descriptors, page_cache, pages  locks, open files, and quick reading and writing
+    libc                                   the calls that some builds of Python lack
+
 Nodes need Linux 5.3 (for `pidfd_open`), and glibc 2.27 or musl (for `memfd_create`).
 """
 
