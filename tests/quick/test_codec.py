@@ -11,6 +11,7 @@ import functools
 import io
 import logging
 import pathlib
+import random
 import re
 import typing
 import uuid
@@ -359,3 +360,22 @@ def test_frozen_parts_keep_their_hashes_from_round_to_round(blob_store, vocabula
     hand_over()
     files = hand_over()
     assert files and hand_over() == files
+
+
+def doubled(number):
+    return 2 * number
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("kind", ["partial", "Random", "Counter", "matrix"])
+def test_an_attribute_that_would_be_lost_on_the_way_is_refused(trip, kind):
+    value = {
+        "partial": lambda: functools.partial(doubled, 1),
+        "Random": lambda: random.Random(1),
+        "Counter": lambda: collections.Counter("aab"),
+        "matrix": lambda: np.matrix([[1, 2]]),
+    }[kind]()
+    assert type(trip(value)) is type(value)
+    value.label = "mine"
+    with pytest.raises(Refused, match="without its attribute 'label'"):
+        trip(value)

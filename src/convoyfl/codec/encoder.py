@@ -4,8 +4,9 @@ import copyreg
 import enum
 import functools
 import pickle
+import random
 import types
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -91,6 +92,7 @@ class Encoder:
     """
 
     keeps_dtype_metadata = True
+    refuses_added_attributes = True
 
     def __init__(
         self, sink: Sink, vocabulary: Vocabulary, guard: Guard | None = None, careful: bool = False
@@ -165,6 +167,12 @@ class Encoder:
         for adapter in libraries.of_type(type(value)):
             if name := adapter.name_of(value):
                 return self.name(value, name)
+        if self.refuses_added_attributes and (added := _added_attributes(value)):
+            raise Refused(
+                value,
+                f"is a {dotted(type(value))}, which would arrive without its attribute "
+                f"{added[0]!r}. Keep that beside it, as in a dict.",
+            )
         if recipe := self.recipe(value):
             return self.from_recipe(value, recipe, depth)
         return self._reduced(value, self.reduce(value), depth)
@@ -428,3 +436,21 @@ def _hides_its_parts(value: Any) -> bool:
     return not isinstance(value, dict | list | tuple | set | np.ndarray) and (
         type(value).__module__ != "collections"
     )
+
+
+# These take any attribute, and their ways of travelling have no room for one. Each is listed with
+# the attributes that it sets itself.
+_WITHOUT_ATTRIBUTES: dict[type, tuple[str, ...]] = {
+    functools.partial: (),
+    random.Random: ("gauss_next",),
+    Counter: (),
+    np.matrix: ("_getitem",),
+}
+
+
+def _added_attributes(value: Any) -> list[str]:
+    own = _WITHOUT_ATTRIBUTES.get(type(value))
+    if own is None:
+        return []
+    # `functools.update_wrapper` adds a name and a docstring, which are no part of the value.
+    return [name for name in vars(value) if name not in own and not name.startswith("__")]

@@ -17,6 +17,8 @@ from convoyfl.codec.walk import is_tensor_type
 class Inspector(Encoder):
     """Visits what the encoder would, and writes nothing. Only the guard can refuse a value."""
 
+    refuses_added_attributes = False
+
     def __init__(self, guard: Guard) -> None:
         super().__init__(Discard(), Vocabulary("", lambda module: False), guard)
 

@@ -33,6 +33,7 @@ class LocalEncoder(Encoder):
     over the recipes that that format lacked.
     """
 
+    refuses_added_attributes = False
     keeps_dtype_metadata = False  # storage format 1 counts objects with this encoder
 
     def array(self, value: NDArray[Any], depth: int) -> Any:
