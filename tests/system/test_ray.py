@@ -262,6 +262,24 @@ def test_own_modules_are_shipped_and_an_edit_is_seen(runtime, tmp_path, monkeypa
     del sys.modules["boxes"]
 
 
+def test_modules_and_files_that_are_named_reach_the_actors(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    write(tmp_path / "word.txt", "sent")
+    source = "import pathlib\nHERE = pathlib.Path(__file__).parent\n"
+    write(tmp_path / "by_name.py", source + "def read(): return (HERE / 'word.txt').read_text()")
+
+    def read(flow):
+        module = importlib.import_module("_".join(["by", "name"]))
+        return module.read(), str(module.HERE)
+
+    runtime = LocalRuntime(**participants(), backend="ray", modules="by_name", files="word.txt")
+    words, folders = zip(*results(runtime, read), strict=True)
+    runtime.close()
+    sys.modules.pop("by_name", None)
+    assert set(words) == {"sent"} and str(tmp_path) not in folders
+
+
 def test_an_unguarded_script_starts_its_own_ray_and_keeps_its_classes(tmp_path, stack):
     script = """
         import os, sys
