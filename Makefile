@@ -15,7 +15,7 @@ test-quick: .venv/installed
 
 # Real training with the libraries that sites use. They are large, so only this installs them.
 test-libraries: .venv/libraries-installed
-	$(BIN)/pytest -n 2 -m libraries tests/libraries $(ARGS)
+	$(BIN)/pytest -n 2 -m libraries $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

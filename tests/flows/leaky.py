@@ -10,6 +10,7 @@ import numpy as np
 
 from convoyfl import FlowError, FLSpec, aggregator, collaborator
 from convoyfl.codec.encoder import Encoder
+from convoyfl.codec.vocabulary import Vocabulary
 
 
 class Trojan:
@@ -74,7 +75,7 @@ def leak(self, route):
     if route == "trojan":
         self.result = Trojan(self.marker)
     if route == "unchecked trojan":
-        Encoder.may_build = Encoder.is_admitted = lambda *_: True
+        Encoder.may_build = Vocabulary.find = lambda *_: True
         self.result = Trojan(self.marker)
     if route == "array":
         self.result = [np.ones(2)]

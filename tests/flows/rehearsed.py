@@ -44,8 +44,10 @@ def steady(flow):
 
 
 def hidden_in_a_library(flow):
-    np.hidden_calls = getattr(np, "hidden_calls", 0) + 1
-    return np.array([0, np.hidden_calls])
+    """Counts in the umask, which the kernel keeps and no restart brings back."""
+    mask = os.umask(0)
+    os.umask(mask ^ 1)
+    return np.array([0, mask])
 
 
 def only_logged(flow):

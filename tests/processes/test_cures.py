@@ -1,9 +1,10 @@
 """A refusal names all that is missing, and advises only what has been seen to work."""
 
 import ast
-import ctypes
 import ipaddress
+import os
 import re
+import sqlite3
 import string
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import types
 
 import pytest
 from support import write
+from support.crashes import segfault
 
 from convoyfl import FLSpec, aggregator, collaborator
 from convoyfl.codec.encoder import pack
@@ -66,14 +68,17 @@ def test_trust_is_not_advised_where_something_else_is_in_the_way(refusal):
 
 
 def test_trust_is_not_advised_for_what_crashes_when_it_is_loaded(refusal):
-    text = refusal(x=Reducing(ctypes.string_at, (0, -1)), y=string.Template("$a"))
+    text = refusal(x=Reducing(segfault, ()), y=string.Template("$a"))
     assert advised(text) == ["string.Template"]
     assert "could not be loaded. Send its state_dict()" in text
 
 
-def test_trust_is_not_advised_for_what_would_run_any_code(refusal, tmp_path):
-    text = refusal(x=Reducing(subprocess.call, (["touch", str(tmp_path / "marker")],)))
-    assert "trusted_types" not in text and "would let any node run code" in text
+@pytest.mark.parametrize("acts", [subprocess.call, open, os.mkdir, sqlite3.connect])
+def test_what_would_act_when_loaded_is_neither_advised_nor_tried(refusal, tmp_path, acts):
+    marker = str(tmp_path / "marker")
+    arguments = {subprocess.call: (["touch", marker],), open: (marker, "w")}.get(acts, (marker,))
+    text = refusal(x=Reducing(acts, arguments))
+    assert "trusted_types" not in text and "could let any node run code" in text
     assert not (tmp_path / "marker").exists()
 
 

@@ -41,6 +41,7 @@ def sites(tmp_path, source):
     return [Site(tmp_path / name, "study", [code]) for name in ("calm", "restarted")]
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     "train",
     [

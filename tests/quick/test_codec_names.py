@@ -24,6 +24,7 @@ from convoyfl.protocol.messages import OwnState, Packed
 from convoyfl.recovery.format1 import SavedState
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantize")
+needs_pyarrow = pytest.mark.libraries  # for one of the stored values
 
 
 @pytest.fixture(autouse=True)
@@ -71,12 +72,14 @@ def assert_has_the_travelling_values(found):
         assert shown(found[name]) == shown(expected), name
 
 
+@needs_pyarrow
 def test_every_recipe_that_travelled_in_format_1_opens():
     found = load(stored("travelling", Packed), BlobStore(FOLDER, at_node=False), words())
     assert_has_the_travelling_values(found)
     assert found["policies"] == [getattr(convoyfl, name) for name in POLICIES]
 
 
+@needs_pyarrow
 def test_every_name_of_ours_in_own_state_of_format_1_opens():
     found = restored("own", {})
     assert_has_the_travelling_values(found)
@@ -96,6 +99,7 @@ def test_every_name_of_ours_in_own_state_of_format_1_opens():
         found["loss"].backward()
 
 
+@needs_pyarrow
 def test_format_1_still_finds_the_objects_that_it_counted_in_private_attributes():
     private = stored_values.private()
     found = restored("found", private)
@@ -110,6 +114,7 @@ def test_the_stored_values_hold_every_path_in_the_table():
             assert msgspec.msgpack.encode([module, name])[1:] in content, (module, name)
 
 
+@needs_pyarrow
 def test_nothing_that_is_newly_sent_or_copied_names_a_module_of_ours(blob_store):
     sent = pack(stored_values.travelling(), blob_store, words())
     assert_has_the_travelling_values(load(sent, blob_store, words()))

@@ -6,6 +6,7 @@ leave a refused value out, so it is done only when a refusal is put into words.
 
 import json
 import re
+import sys
 from collections.abc import Container, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -16,12 +17,15 @@ from convoyfl.codec.encoder import Discard, Encoder
 from convoyfl.codec.refusal import Refused, Untrusted
 from convoyfl.codec.vocabulary import Vocabulary
 
-# Trusting one of these would let any node run code on the others.
-_RUNS_ANYTHING = re.compile(
-    r"builtins\.(eval|exec|compile|getattr|setattr|__import__)"
-    r"|(os|posix|nt|subprocess|importlib|marshal|_?pickle|cloudpickle|dill)\..*"
-    r"|.*\._load_from_bytes"
+# Any node may call what is trusted, with arguments of its choice, and so would the trial. Much of
+# the standard library opens files or runs code, so only these parts of it are ever advised.
+_HARMLESS_IN_PYTHON = re.compile(
+    r"(array|bisect|cmath|collections|datetime|decimal|fractions|graphlib|heapq|ipaddress"
+    r"|itertools|json|math|statistics|string|textwrap|uuid)\..*"
+    r"|_?operator\.(?!attrgetter|methodcaller|call)\w+"
+    r"|builtins\.(abs|all|any|len|max|min|pow|round|sorted|sum)"
 )
+_UNPICKLES = re.compile(r"(cloudpickle|dill|joblib)\..*|.*\.(_load_from_bytes|load|loads)")
 _KEEP_IT = "If it need not travel, make it a private attribute or start its name with _."
 
 
@@ -95,7 +99,7 @@ class Advice:
         if finding.obstacle and not isinstance(finding.obstacle, Untrusted):
             return f"Trusting that is not enough: {finding.obstacle.describe(public_words)}"
         if danger := _danger(finding):
-            reason = f"Trusting {danger} would let any node run code on the others."
+            reason = f"Trusting {danger} could let any node run code or change files on the others."
         else:
             reason = "Trusting it does not help, for in a trial it could not be loaded."
         if self._state_dict_travels(self._values[finding.name]):
@@ -122,4 +126,10 @@ def _refusal(values: Mapping[str, Any], vocabulary: Vocabulary) -> Refused | Non
 
 
 def _danger(finding: _Finding) -> str | None:
-    return next(filter(_RUNS_ANYTHING.fullmatch, finding.needs), None)
+    return next(filter(_is_dangerous, finding.needs), None)
+
+
+def _is_dangerous(name: str) -> bool:
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return not _HARMLESS_IN_PYTHON.fullmatch(name)
+    return bool(_UNPICKLES.fullmatch(name))
