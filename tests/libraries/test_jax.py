@@ -3,12 +3,15 @@
 import subprocess
 import sys
 
+import pytest
+
+pytest.importorskip("flax")  # `make test` collects this file too, and installs no JAX
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import optax
-import pytest
 from flax import linen, nnx, struct
 from flax.core import FrozenDict
 from flows.libraries import Averaging, with_jax

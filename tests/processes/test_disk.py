@@ -269,7 +269,12 @@ def small_disk():
         def mount(folder):
             if not stack.enter_context(disks.small_disk_at(folder)):
                 pytest.skip("mounting a small file system needs root")
-            return lambda: disks.fill(folder)
+
+            def fill():
+                until(lambda: not paths_under(folder, "discarded-*"))  # their room is yet to come
+                return disks.fill(folder)
+
+            return fill
 
         yield mount
 
@@ -284,7 +289,9 @@ def test_a_full_disk_at_the_director_fails_a_run_that_can_be_resumed(
     run = start(federation, flow)
     until(lambda: flow.calls(where, 2))
     for spare in paths_under(federation.director.folder, "aggregator/spare-*"):
-        spare.unlink()  # or the checkpoint would need no room
+        # Or the checkpoint would need no room. Moved and not removed: the room of a removed file
+        # comes free only when the Aggregator unmaps it, which may be after the disk was filled.
+        spare.rename(federation.director.folder / f"moved-{spare.name}")
     filler = fill()
     flow.release(where)
     with pytest.raises(ExperimentFailed, match="Make room") as caught:
