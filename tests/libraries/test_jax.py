@@ -26,6 +26,7 @@ from convoyfl.codec.encoder import pack
 from convoyfl.codec.guard import Guard
 from convoyfl.codec.inspector import Inspector
 from convoyfl.codec.refusal import Refused
+from convoyfl.errors import StorageError
 from convoyfl.frameworks.jax import functions
 from convoyfl.recovery.format1 import _Rebuilt
 from convoyfl.testing import rehearse
@@ -222,3 +223,17 @@ def test_format_1_finds_objects_where_it_counted_them(vocabulary):
     found = _Rebuilt({"arrays": arrays, "held": held}, vocabulary()).objects
     assert found["arrays", 14] is arrays[-1]
     assert found["held", 37] is held[-1]
+
+
+def test_a_setting_that_cannot_be_set_again_fails_the_restart_by_name(tmp_path):
+    source = """
+        import jax
+        build = dict
+        def step(flow):
+            if flow.round == 1:
+                jax.config.update("jax_default_matmul_precision", "highest")
+            return jax.config.jax_default_matmul_precision
+    """
+    site = Site(tmp_path, "study", [write(tmp_path / "code" / "study.py", source).parent])
+    with pytest.raises(StorageError, match=r"jax\.config\.jax_default_matmul_precision.*top level"):
+        site.live([2], site.live([1]).states[0])

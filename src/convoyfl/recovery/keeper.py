@@ -214,6 +214,11 @@ class OwnStateKeeper:
                 f"{_RESTARTED} its saved state no longer loads ({type(error).__name__}: "
                 f"{str(error)!r}). If a class or a file was renamed or removed, put it back."
             ) from error
+        if lost := self._libraries.not_restored():
+            raise StorageError(
+                f"{_RESTARTED} the setting {listing(lost)}, which a step had changed, cannot be "
+                "set from outside its library. Change it at the top level, and start a new run."
+            )
         self.hidden = stored.progress.hidden
 
     def _require_same_build(self, overwritten: set[int | None], tables: Digests) -> None:

@@ -134,6 +134,11 @@ def find(path: Path) -> Any:
     return found
 
 
+def is_read_only(edit: Edit, holder: Any) -> bool:
+    found = getattr(type(holder), edit.key, None) if edit.how == ATTRIBUTE else None
+    return isinstance(found, property) and found.fset is None
+
+
 def apply(edit: Edit, holder: Any) -> None:
     if edit.how == CONTENT:
         holder.clear()

@@ -24,6 +24,7 @@ class LibraryWatch:
         self._module_count = 0
         self._glance = _Glance(self._search)
         self._has_edits = False
+        self._read_only: list[tuple[Edit, Any]] = []  # each with its holder
         self.is_spelt = self._search.is_spelt
 
     def extend(self) -> None:
@@ -58,12 +59,24 @@ class LibraryWatch:
         if edits:
             self.extend()
         for edit, holder in zip(others, holders, strict=True):
-            places.apply(edit, holder)
+            if places.is_read_only(edit, holder):
+                self._read_only.append((edit, holder))
+            else:
+                places.apply(edit, holder)
         for edit in edits:
             if edit.how == loggers.LOGGER:
                 self._loggers = self._loggers or loggers.Loggers(self._build.kinds.is_own)
                 self._loggers.apply(edit)
         self.edits = edits
+
+    def not_restored(self) -> list[str]:
+        """The read-only settings that differ from what steps left. Ask once all else is back.
+
+        Each only shows some other state of its library, which a switch may have brought back.
+        """
+        return [
+            edit.root for edit, holder in self._read_only if getattr(holder, edit.key) != edit.value
+        ]
 
     def _look_closely(self) -> None:
         search = self._search
