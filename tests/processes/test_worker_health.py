@@ -9,7 +9,7 @@ from flows.loading_data import ForksLoadersEachRound, LoadsInWorkers
 from flows.scripted import Scripted
 from support import failure_of, family, finish, is_alive, kinds, start, until_gone
 
-from convoyfl import ExperimentFailed, Policy
+from convoyfl import ExperimentFailed, FLSpec, Policy, aggregator, collaborator
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,31 @@ def test_a_data_loader_may_fork_anew_each_round_after_multithreaded_work(federat
     run = finish(federation, flow := ForksLoadersEachRound(), ["a"])
     assert run.failures == [] and flow.totals == [4 * 256 * 256] * 3 and len(flow.loaders) == 6
     until_gone(flow.loaders)
+
+
+class Scheduled(FLSpec):
+    @aggregator
+    def start(self):
+        self.sites = self.runtime.collaborators
+        self.policies = [os.sched_getscheduler(0)]
+        self.next(self.look, foreach="sites")
+
+    @collaborator
+    def look(self):
+        self.policy = os.sched_getscheduler(0)
+        self.next(self.join)
+
+    @aggregator
+    def join(self, inputs):
+        self.policies += [each.policy for each in inputs]
+        self.next(self.end)
+
+    @aggregator
+    def end(self):
+        pass
+
+
+def test_steps_do_not_inherit_their_nodes_scheduling_policy(federation):
+    finish(federation, flow := Scheduled())
+    assert flow.policies == [os.sched_getscheduler(0)] * 4
+    assert os.sched_getscheduler(federation.director.pid) != os.SCHED_OTHER

@@ -25,7 +25,7 @@ def run_node(serve: Serve, parent_fd: int | None) -> None:
     on it says that the node is ready, and the node stops when that process has gone.
     """
     tuning.allow_many_files()
-    tuning.share_one_heap()
+    tuning.tune_node()
     faults = _Faults()
     try:
         asyncio.run(_until_stopped(serve, parent_fd, faults))

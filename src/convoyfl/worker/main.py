@@ -31,10 +31,13 @@ class Channel:
 
     def receive(self) -> Job | None:
         """Wait for the next job. None if the supervisor has closed its end."""
+        tuning.start_batch()  # so that waking us does not preempt the node
         try:
             header = self._reader.read(jobs.FRAME.size)
         except ConnectionError:
             return None
+        finally:
+            tuning.end_batch()
         if not header:
             return None
         (length,) = jobs.FRAME.unpack(header)

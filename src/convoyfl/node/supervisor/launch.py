@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from convoyfl.linux import processes
+from convoyfl.linux import processes, tuning
 from convoyfl.linux.files import memory_file
 from convoyfl.node.supervisor import leftovers
 from convoyfl.protocol.jobs import PULSE_BYTES
@@ -62,16 +62,17 @@ def launch(python: str, directory: Path, records: Path, resources: ExitStack) ->
         os.ftruncate(page, PULSE_BYTES)
         pulse = resources.enter_context(mmap.mmap(page, PULSE_BYTES))
         passed = their_channel, their_lifeline, page, stack
-        reaper = subprocess.Popen(
-            [python, "-P", "-m", "convoyfl.worker", *map(str, passed)],
-            stdin=subprocess.DEVNULL,
-            stdout=their_output,
-            stderr=subprocess.STDOUT,
-            cwd=directory,
-            env=_environment(scratch),
-            pass_fds=passed,
-            start_new_session=True,
-        )
+        with tuning.untuned():
+            reaper = subprocess.Popen(
+                [python, "-P", "-m", "convoyfl.worker", *map(str, passed)],
+                stdin=subprocess.DEVNULL,
+                stdout=their_output,
+                stderr=subprocess.STDOUT,
+                cwd=directory,
+                env=_environment(scratch),
+                pass_fds=passed,
+                start_new_session=True,
+            )
     exited = processes.exit_descriptor(reaper.pid)
     resources.callback(os.close, exited)
     return Child(reaper, exited, channel, lifeline, pulse, stack, output, scratch)
